@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.rows import in_jax
 from jax_fused._bench import cases
 from jax_fused._bench.timing import Contender
-from jax_fused._bench.workload import Shape
+from jax_fused._geometry import Shape
 
 
 def contender(case: str, input_shape: Shape, cores: int) -> Contender:

@@ -15,6 +15,8 @@ namespace jax_fused {
 
 enum class DType { kF32, kBF16, kF16 };
 
+constexpr int ElementBytes(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+
 // These numbers are attribute values in stored exports. All activations propagate NaN.
 enum class Activation {
   kNone = 0,

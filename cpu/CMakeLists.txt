@@ -1,6 +1,5 @@
-jax_fused_add_module(_cpu
-  convolution.cc direct.cc direct_kernel_gradient.cc gather.cc kernels.cc module.cc partials.cc
-  runtime.cc stages.cc winograd.cc winograd_kernel_gradient.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc conv/*.cc)
+jax_fused_add_module(_cpu ${sources})
 
 # The vectorised kernels, once for each instruction set. They are optimised in every build type, and
 # only their explicit FMAs are fused.

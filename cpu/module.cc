@@ -5,8 +5,9 @@
 #include <cstring>
 
 #include "common/handlers.h"
-#include "cpu/pool_ordering.h"
+#include "cpu/scratch.h"
 #include "cpu/stages.h"
+#include "cpu/xla_ordering.h"
 
 namespace jax_fused::cpu {
 namespace {
@@ -50,9 +51,8 @@ NB_MODULE(_cpu, module) {
   module.def(
       "take_counters",
       [] {
-        const Counters counters = TakeCounters();
-        return nanobind::make_tuple(counters.cycles, counters.elapsed_cycles,
-                                    counters.heap_allocations);
+        const WorkCounters work = TakeWorkCounters();
+        return nanobind::make_tuple(work.cycles, work.elapsed_cycles, TakeHeapAllocations());
       },
       "Since the last reading: estimated cycles of work, those on the busiest thread, and how many "
       "times a workspace was short.");

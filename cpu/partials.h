@@ -1,7 +1,8 @@
 // The per-block partial results of a per-channel reduction, and their merging.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
 
 namespace jax_fused::cpu {
 

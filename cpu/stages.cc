@@ -1,6 +1,6 @@
 #include "cpu/stages.h"
 
-#include "cpu/convolution.h"
+#include "cpu/conv/problems.h"
 
 namespace jax_fused::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The eight stages of common/calls.h on the CPU. Each returns when its results are complete.
 #pragma once
 
-#include "cpu/runtime.h"
+#include "cpu/parallel.h"
 
 namespace jax_fused::cpu {
 

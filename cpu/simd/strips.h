@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/simd/vec.h"
+#include "cpu/simd/conversions.h"
 
 namespace jax_fused::cpu {
 namespace {

@@ -1,5 +1,5 @@
 // Checks one table of kernels on random calls, against plain loops in float64. It needs neither
-// Python nor XLA, so it also runs under qemu and the sanitizers: see check.sh.
+// Python nor XLA, so it also runs under qemu and the sanitizers: see tools/cross_check.sh.
 //
 // Usage: check CASES [FIRST_SEED]
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "cpu/convolution.h"
+#include "cpu/conv/problems.h"
 #include "cpu/stages.h"
 #include "tests/cpu/arrays.h"
 

@@ -2,7 +2,10 @@
 //
 // A task stages and transforms its box a plane at a time into 36 matrices of (tile, channel), makes
 // 36 products, and transforms back a plane at a time, straight into the epilogue.
-#include "cpu/winograd.h"
+#include "cpu/conv/winograd.h"
+
+#include "cpu/conv/epilogue.h"
+#include "cpu/conv/lookahead.h"
 
 namespace jax_fused::cpu {
 namespace {

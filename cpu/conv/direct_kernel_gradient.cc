@@ -5,7 +5,10 @@
 // read once for each chunk of the other's channels, and the sums are written once.
 #include <cmath>
 
-#include "cpu/convolution.h"
+#include "cpu/conv/blocking.h"
+#include "cpu/conv/lookahead.h"
+#include "cpu/conv/patch.h"
+#include "cpu/conv/splits.h"
 
 namespace jax_fused::cpu {
 namespace {
@@ -34,13 +37,8 @@ class DirectKernelGradient {
         blocking_(gather_, 1, x_channels(), [&](const Sizes& size) { return Fits(size); }),
         scratch_(problem.workspace),
         splits_(problem, blocking_.count(), kLeastSplitPixels, scratch_) {
-    while (TooFewTasks(context, tasks())) {
-      const bool inputs_first = inputs_.CanHalve() && inputs_.size >= outputs_.size;
-      Chunks& chunks = groups_.CanHalve()                     ? groups_
-                       : inputs_first || !outputs_.CanHalve() ? inputs_
-                                                              : outputs_;
-      if (!chunks.CanHalve()) break;
-      chunks.Halve();
+    while (TooFewTasks(context, tasks()) && groups_.CanHalve()) groups_.Halve();
+    while (TooFewTasks(context, tasks()) && HalveLarger(inputs_, outputs_)) {
     }
   }
 
@@ -56,9 +54,7 @@ class DirectKernelGradient {
     const ChannelLayout dy_layout = slabs
                                         ? ChannelLayout::InSlabs(dy_channels, lanes, kernels_.panel)
                                         : ChannelLayout::Rows(dy_channels, lanes, true);
-    const double cycles = Volume(gather_.positions()) *
-                          (gather_.taps() * gather_.inputs / 16.0 + 1) * problem_.dy.channels;
-    ParallelFor(context_, tasks(), cycles, [&](int64_t index, int64_t end) {
+    ParallelFor(context_, tasks(), gather_.DirectCycles(), [&](int64_t index, int64_t end) {
       for (; index < end; ++index) RunTask(x_patch, dy_layout, index);
     });
     splits_.Merge(context_);

@@ -2,7 +2,9 @@
 //
 // As in the direct kernel gradient, a task owns a chunk of the kernel and a split of the boxes. It
 // sums over tiles at each of the 36 points, and transforms the sums back once, at the end.
-#include "cpu/winograd.h"
+#include "cpu/conv/blocking.h"
+#include "cpu/conv/splits.h"
+#include "cpu/conv/winograd.h"
 
 namespace jax_fused::cpu {
 namespace {
@@ -25,9 +27,7 @@ class WinogradKernelGradient {
                   [](const Sizes& size) { return Tiles(size) <= kMostTiles; }),
         scratch_(problem.workspace),
         splits_(problem, blocking_.count(), kLeastSplitPixels, scratch_) {
-    while (TooFewTasks(context, tasks()) && (inputs_.CanHalve() || outputs_.CanHalve())) {
-      const bool inputs_first = inputs_.CanHalve() && inputs_.size >= outputs_.size;
-      (inputs_first || !outputs_.CanHalve() ? inputs_ : outputs_).Halve();
+    while (TooFewTasks(context, tasks()) && HalveLarger(inputs_, outputs_)) {
     }
   }
 

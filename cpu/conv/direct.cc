@@ -4,7 +4,9 @@
 // channels: it stages the box's sources, multiplies into a float32 tile, and sends the tile through
 // the epilogue. Patch and tile stay in L2, so each tensor crosses the memory bus once, and the
 // product prefetches what the epilogue and the next patch will need.
-#include "cpu/convolution.h"
+#include "cpu/conv/epilogue.h"
+#include "cpu/conv/lookahead.h"
+#include "cpu/conv/patch.h"
 
 namespace jax_fused::cpu {
 namespace {
@@ -65,9 +67,7 @@ class DirectConvolution {
       const int offset = patch.TapOffset(tap.index), step = dot() ? kernels_.lanes : 1;
       for (int k = 0; k < tap_depth(); ++k) depth_offsets_.push_back(offset + k * step);
     }
-    const double cycles = Volume(gather_.positions()) *
-                          (gather_.taps() * gather_.inputs / 16.0 + 1) * problem_.sink.channels;
-    ParallelFor(context_, tasks(), cycles,
+    ParallelFor(context_, tasks(), gather_.DirectCycles(),
                 [&](int64_t begin, int64_t end) { RunTasks(patch, begin, end); });
     epilogue_.Merge();
   }

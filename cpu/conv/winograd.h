@@ -5,7 +5,9 @@
 // than it saved, and lose accuracy.
 #pragma once
 
-#include "cpu/convolution.h"
+#include <vector>
+
+#include "cpu/conv/patch.h"
 
 namespace jax_fused::cpu {
 
@@ -75,7 +77,7 @@ class InputPoints {
 
  private:
   static Gather Planar(Gather gather) {
-    gather.axes[0] = {gather.axes[0].source, gather.axes[0].source, 1, 1, 1, 0, false};
+    gather.axes[0] = Axis::Identity(gather.axes[0].source);
     return gather;
   }
 

@@ -1,0 +1,29 @@
+// Cutting a range into nearly equal pieces.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace jax_fused::cpu {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+// A range of rows, channels or groups, cut into chunks that are multiples of `unit`.
+struct Chunks {
+  Chunks(int total, int unit, int64_t limit) : total(total), unit(unit) {
+    const int64_t units = CeilDiv(total, unit);
+    const int64_t chunks = CeilDiv(units, std::max<int64_t>(1, limit / unit));
+    size = std::min<int64_t>(total, CeilDiv(units, chunks) * unit);
+  }
+
+  int count() const { return CeilDiv(total, size); }
+  int First(int chunk) const { return chunk * size; }
+  int Size(int chunk) const { return std::min(size, total - First(chunk)); }
+  bool CanHalve() const { return size > unit; }
+  void Halve() { size = RoundUp(CeilDiv(size, 2), unit); }
+
+  int total, unit, size;
+};
+
+}  // namespace jax_fused::cpu

@@ -1,0 +1,36 @@
+// The two problems that the three convolution stages come down to, and the algorithms for each.
+#pragma once
+
+#include "cpu/conv/gather.h"
+#include "cpu/conv/weights.h"
+#include "cpu/parallel.h"
+#include "cpu/partials.h"
+
+namespace jax_fused::cpu {
+
+// A forward convolution or an input gradient.
+struct Convolution {
+  Gather gather;
+  Source source;
+  Weights weights;
+  Sink sink;
+  Reduction reduction;
+  Workspace workspace;
+};
+
+struct KernelGradient {
+  Gather gather;
+  Source x, dy;
+  float* result;
+  Workspace workspace;
+};
+
+void ConvolveDirect(const Context& context, const Convolution& problem);
+void KernelGradientDirect(const Context& context, const KernelGradient& problem);
+
+// Whether Winograd's algorithm applies, and should be the faster.
+bool SuitsWinograd(const Gather& gather);
+void ConvolveWinograd(const Context& context, const Convolution& problem);
+void KernelGradientWinograd(const Context& context, const KernelGradient& problem);
+
+}  // namespace jax_fused::cpu
