@@ -46,7 +46,7 @@ foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
 endforeach()
 list(JOIN JAX_FUSED_CUDA_CODE " " JAX_FUSED_CUDA_CODE)
 
-# The build tool already compiles files in parallel; more threads in each would only cost memory.
+# There are few large files, so two threads in each fill a large machine. More would cost memory.
 target_compile_options(jax_fused_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all;--threads=2>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${JAX_FUSED_WERROR}>>:-Werror=all-warnings>")

@@ -24,7 +24,7 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* shared) {
 // Both addresses are multiples of kBytes.
 template <int kBytes>
 __device__ __forceinline__ void CopyAsync(void* shared, const void* global, bool valid = true) {
-  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
+  static_assert(kBytes == 4 || kBytes == 16);
   const int source_bytes = valid ? kBytes : 0;
 #ifdef __CUDACC__
   if constexpr (kBytes == 16) {  // Only this size may bypass L1.
@@ -71,25 +71,14 @@ __device__ __forceinline__ void PrefetchToL2(const void* global) {
 #endif
 }
 
-// Loads kCount 8x8 matrices of 16-bit elements. Lane 8 * i + r gives the 16-byte `row` r of matrix
+// Loads four 8x8 matrices of 16-bit elements. Lane 8 * i + r gives the 16-byte `row` r of matrix
 // i, and `fragment[i]` receives elements (g, 2t) and (g, 2t + 1), or if kTransposed, (2t, g) and
 // (2t + 1, g).
-template <bool kTransposed = false, int kCount>
-__device__ __forceinline__ void LoadMatrices(uint32_t (&fragment)[kCount], const void* row) {
-  static_assert(kCount == 2 || kCount == 4);
+template <bool kTransposed = false>
+__device__ __forceinline__ void LoadMatrices(uint32_t (&fragment)[4], const void* row) {
 #ifdef __CUDACC__
   const uint32_t address = SharedAddress(row);
-  if constexpr (kCount == 2 && !kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(fragment[0]), "=r"(fragment[1])
-                 : "r"(address)
-                 : "memory");
-  } else if constexpr (kCount == 2) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(fragment[0]), "=r"(fragment[1])
-                 : "r"(address)
-                 : "memory");
-  } else if constexpr (!kTransposed) {
+  if constexpr (!kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                  : "r"(address)
@@ -101,7 +90,7 @@ __device__ __forceinline__ void LoadMatrices(uint32_t (&fragment)[kCount], const
                  : "memory");
   }
 #else
-  emulator::LoadMatrices(fragment, row, kCount, kTransposed);
+  emulator::LoadMatrices(fragment, row, kTransposed);
 #endif
 }
 

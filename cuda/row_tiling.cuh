@@ -10,8 +10,9 @@
 #include <algorithm>
 
 #include "common/calls.h"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/numerics.cuh"
+#include "cuda/vectors.cuh"
 
 namespace jax_fused::cuda {
 

@@ -1,11 +1,11 @@
 // Plans each convolution stage: its tile, how its work is cut between blocks, and its workspace.
 // src/jax_fused/_native/cuda_workspace.py asks for the workspace that these plans would like.
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include "cuda/conv/conv.h"
 #include "cuda/conv/problem.cuh"
+#include "cuda/conv/sum_splits.h"
 #include "cuda/launch.cuh"
 #include "cuda/norm/norm.h"
 
@@ -27,36 +27,6 @@ constexpr int kMinSplitSteps = 8;
 
 // With fewer, the taps of a window's row already share a step.
 constexpr int kMinSlidingChannels = 16;
-
-constexpr int kSumThreads = 256;
-
-// result[i] is the sum of splits[:, i]. Each of the block's rows of threads adds some of the
-// splits, and the first then adds the rows, always in the same order.
-__global__ void __launch_bounds__(kSumThreads)
-    SumSplitsKernel(const float* splits, int count, int64_t size, float* result) {
-  float* const row_sums = SharedMemory<float>();
-  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  float sum = 0;
-  if (index < size) {
-#pragma unroll 8
-    for (int split = threadIdx.y; split < count; split += blockDim.y) {
-      sum += splits[split * size + index];
-    }
-  }
-  row_sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y != 0 || index >= size) return;
-  for (unsigned row = 1; row < blockDim.y; ++row) sum += row_sums[row * blockDim.x + threadIdx.x];
-  result[index] = sum;
-}
-
-void SumSplits(cudaStream_t stream, const float* splits, int count, int64_t size, float* result) {
-  const unsigned rows = std::bit_floor<unsigned>(std::clamp(count / 8, 1, kSumThreads / kWarpSize));
-  const dim3 block(kSumThreads / rows, rows);
-  LaunchKernel<SumSplitsKernel>(stream,
-                                {dim3(CeilDiv(size, block.x)), block, kSumThreads * sizeof(float)},
-                                splits, count, size, result);
-}
 
 Variant ChooseVariant(const ConvCall& call, int source_channels, int result_channels) {
   const Geometry& g = call.geometry;

@@ -9,7 +9,7 @@
 #include "common/calls.h"
 #include "cuda/conv/operand.cuh"
 #include "cuda/conv/tile.cuh"
-#include "cuda/numerics.cuh"
+#include "cuda/moments.cuh"
 #include "cuda/ptx.cuh"
 
 namespace jax_fused::cuda::conv {
@@ -35,7 +35,7 @@ struct ForwardEpilogue : EpilogueOperands {
 
   // Moments need no affine, so here `affine.mean` is the centre that they are taken about.
   template <typename T, int kWidth>
-  __device__ __forceinline__ void Apply(const UnitAffine<kWidth>& unit_affine,
+  __device__ __forceinline__ void Apply(const ChannelAffine<kWidth>& unit_affine,
                                         const Vector<T, kWidth>& residual, const Vector<T, kWidth>&,
                                         float (&values)[kWidth], float (&sums)[2][kWidth]) const {
     if (statistics[0]) {
@@ -71,7 +71,7 @@ struct InputGradEpilogue : EpilogueOperands {
   static constexpr bool kTakesMoments = false;
 
   template <typename T, int kWidth>
-  __device__ __forceinline__ void Apply(const UnitAffine<kWidth>& unit_affine,
+  __device__ __forceinline__ void Apply(const ChannelAffine<kWidth>& unit_affine,
                                         const Vector<T, kWidth>& add,
                                         const Vector<T, kWidth>& input, float (&values)[kWidth],
                                         float (&sums)[2][kWidth]) const {
@@ -135,7 +135,7 @@ __device__ __forceinline__ void WriteUnits(const Epilogue& epilogue, ResultTile<
   const Channel<T> results(epilogue.result, epilogue.channels, channel);
   const Channel<T> addends(epilogue.addend, epilogue.channels, channel);
   const Channel<T> inputs(epilogue.x, epilogue.channels, channel);
-  UnitAffine<kWidth> affine{};
+  ChannelAffine<kWidth> affine{};
   if (epilogue.affine) {
     affine = place.affine.Unit<kWidth>(Mine::Column());
   } else if (Epilogue::kTakesMoments && epilogue.statistics[0]) {

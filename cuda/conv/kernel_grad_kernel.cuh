@@ -12,7 +12,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "cuda/conv/depthwise.cuh"
+#include "cuda/conv/depthwise_kernel_grad.cuh"
 #include "cuda/conv/operand.cuh"
 #include "cuda/conv/pipeline.cuh"
 #include "cuda/conv/problem.cuh"

@@ -9,9 +9,10 @@
 #include <cstring>
 
 #include "common/calls.h"
+#include "cuda/activations.cuh"
+#include "cuda/affine.cuh"
 #include "cuda/conv/tile.cuh"
 #include "cuda/conv/walk.cuh"
-#include "cuda/numerics.cuh"
 #include "cuda/ptx.cuh"
 
 namespace jax_fused::cuda::conv {
@@ -57,19 +58,6 @@ class Channel {
   uint32_t row_bytes_;
 };
 
-// The parameters of one unit's channels.
-template <int kWidth>
-struct UnitAffine {
-  float mean[kWidth], scale[kWidth], offset[kWidth];
-
-  __device__ __forceinline__ void Apply(float (&values)[kWidth]) const {
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      values[i] = ApplyAffine(values[i], mean[i], scale[i], offset[i]);
-    }
-  }
-};
-
 // An Affine's parameters in shared memory, for one column per thread.
 class alignas(128) AffineTable {
  public:
@@ -83,8 +71,8 @@ class alignas(128) AffineTable {
   }
 
   template <int kWidth>
-  __device__ __forceinline__ UnitAffine<kWidth> Unit(int column) {
-    UnitAffine<kWidth> unit;
+  __device__ __forceinline__ ChannelAffine<kWidth> Unit(int column) {
+    ChannelAffine<kWidth> unit;
     rows().Load(unit.mean, 0, column, 0);
     rows().Load(unit.scale, 0, column, 1);
     rows().Load(unit.offset, 0, column, 2);
@@ -108,7 +96,7 @@ __device__ __forceinline__ void AddTo(float (&sums)[kWidth], const Vector<T, kWi
 // Rewrites a batch of units of the same channels. Only kNormGradient reads `y`.
 template <Prologue kPrologue, typename T, int kWidth, int kCount>
 __device__ __forceinline__ void ApplyPrologue(const Operand& operand,
-                                              const UnitAffine<kWidth>& affine,
+                                              const ChannelAffine<kWidth>& affine,
                                               Vector<T, kWidth> (&units)[kCount],
                                               const Vector<T, kWidth> (&y)[kCount]) {
   float batch[kCount * kWidth], values[kWidth];

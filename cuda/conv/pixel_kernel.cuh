@@ -13,7 +13,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/conv/depthwise.cuh"
+#include "cuda/conv/depthwise_pixel.cuh"
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/operand.cuh"
 #include "cuda/conv/pipeline.cuh"

@@ -11,7 +11,7 @@
 
 #include "common/calls.h"
 #include "cuda/conv/walk.cuh"
-#include "cuda/numerics.cuh"
+#include "cuda/divisor.cuh"
 
 namespace jax_fused::cuda::conv {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/launch.cuh"
-#include "cuda/numerics.cuh"
+#include "cuda/vectors.cuh"
 
 namespace jax_fused::cuda::conv {
 

@@ -11,8 +11,9 @@
 #include <numeric>
 
 #include "common/calls.h"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/numerics.cuh"
+#include "cuda/vectors.cuh"
 
 namespace jax_fused::cuda::conv {
 
@@ -110,8 +111,8 @@ struct Walk {
       tap.distance[kPixel] = tap.distance[kPixel] * source[axis] + tap.distance[axis];
       tap.index += position[axis] * tap_index_step[axis];
     }
-    if (!tap.valid)
-      tap.distance[1] = kBeyondAnyReach;  // Not axis 0, where a row's could cancel it.
+    // Not on axis 0, where a row's could cancel it.
+    if (!tap.valid) tap.distance[1] = kBeyondAnyReach;
     return tap;
   }
 

@@ -28,9 +28,9 @@ __global__ void __launch_bounds__(kRowTilingThreads, 2)
   constexpr int kRowsInFlight = kResidual ? 2 : 4;
   const RowCursor cursor = tiling.Cursor();
   const int lanes = tiling.row_lanes.value();
-  const ChannelAffine<N> affine(call.affine, tiling, cursor);
-  const ChannelAffine<N> residual_affine(kResidual ? call.residual_affine : Affine{}, tiling,
-                                         cursor);
+  const auto affine = AffineAt<N>(call.affine, tiling, cursor);
+  const auto residual_affine =
+      AffineAt<N>(kResidual ? call.residual_affine : Affine{}, tiling, cursor);
   // Every thread makes the same number of passes, because of the shuffles.
   for (unsigned done = 0; done < static_cast<unsigned>(tiling.rows_per_part);
        done += kRowsInFlight * lanes) {

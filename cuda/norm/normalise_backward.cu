@@ -3,6 +3,7 @@
 // sums.
 #include "cuda/norm/norm.h"
 #include "cuda/norm/preactivation.cuh"
+#include "cuda/norm/reduction.cuh"
 
 namespace jax_fused::cuda {
 namespace {
@@ -89,9 +90,9 @@ __global__ void __launch_bounds__(kThreads, N == 8 && kResidual ? 2 : 3)
                             const Planes planes) {
   constexpr int kValues = kSums<kResidual> * N;
   const RowCursor cursor = tiling.Cursor();
-  const ChannelAffine<N> affine(call.affine, tiling, cursor);
-  const ChannelAffine<N> residual_affine(kResidual ? call.residual_affine : Affine{}, tiling,
-                                         cursor);
+  const auto affine = AffineAt<N>(call.affine, tiling, cursor);
+  const auto residual_affine =
+      AffineAt<N>(kResidual ? call.residual_affine : Affine{}, tiling, cursor);
 #pragma unroll
   for (int i = 0; i < kValues; ++i) SharedSlot(threadIdx.x, i) = 0.0f;
   for (unsigned row = cursor.first_row; row < cursor.end_row;) {

@@ -1,30 +1,19 @@
 // z = affine(x) + residual_affine(residual), as both directions of the normalise stage compute it.
 #pragma once
 
-#include "cuda/norm/reduction.cuh"
+#include "cuda/activations.cuh"
+#include "cuda/affine.cuh"
+#include "cuda/row_tiling.cuh"
 
 namespace jax_fused::cuda {
 
-// One thread's share of an Affine. An absent one is the identity.
+// One thread's share of an Affine.
 template <int N>
-struct ChannelAffine {
-  float mean[N], scale[N], offset[N];
-
-  __device__ __forceinline__ ChannelAffine(const Affine& affine, const RowTiling& tiling,
-                                           const RowCursor& cursor) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) mean[i] = offset[i] = 0.0f, scale[i] = 1.0f;
-    if (!affine || !cursor.active) return;
-    const int64_t at = tiling.Offset(cursor, cursor.segment);
-    LoadChannels(affine.mean + at, mean);
-    LoadChannels(affine.scale + at, scale);
-    LoadChannels(affine.offset + at, offset);
-  }
-
-  __device__ __forceinline__ float Apply(const float (&values)[N], int i) const {
-    return ApplyAffine(values[i], mean[i], scale[i], offset[i]);
-  }
-};
+__device__ __forceinline__ ChannelAffine<N> AffineAt(const Affine& affine, const RowTiling& tiling,
+                                                     const RowCursor& cursor) {
+  return ChannelAffine<N>::Load(cursor.active ? affine : Affine{},
+                                tiling.Offset(cursor, cursor.segment));
+}
 
 template <bool kResidual, int N>
 __device__ __forceinline__ void Preactivate(const ChannelAffine<N>& affine, const float (&x)[N],
@@ -32,8 +21,8 @@ __device__ __forceinline__ void Preactivate(const ChannelAffine<N>& affine, cons
                                             const float (&residual)[N], float (&z)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    z[i] = affine.Apply(x, i);
-    if constexpr (kResidual) z[i] += residual_affine.Apply(residual, i);
+    z[i] = affine.Apply(x[i], i);
+    if constexpr (kResidual) z[i] += residual_affine.Apply(residual[i], i);
   }
 }
 

@@ -2,33 +2,10 @@
 // across a team's row lanes, and then, in a second kernel, across the parts of a segment.
 #pragma once
 
+#include "cuda/moments.cuh"
 #include "cuda/row_tiling.cuh"
 
 namespace jax_fused::cuda {
-
-// N consecutive values of a per-channel array.
-template <int N>
-__device__ __forceinline__ void LoadChannels(const float* source, float (&values)[N]) {
-  constexpr int kStep = N < kVectorSize<float> ? N : kVectorSize<float>;
-#pragma unroll
-  for (int first = 0; first < N; first += kStep) {
-    const Vector<float, kStep> vector = LoadVector<kStep>(source + first);
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) values[first + i] = vector[i];
-  }
-}
-
-template <int N>
-__device__ __forceinline__ void StoreChannels(float* target, const float (&values)[N]) {
-  constexpr int kStep = N < kVectorSize<float> ? N : kVectorSize<float>;
-#pragma unroll
-  for (int first = 0; first < N; first += kStep) {
-    Vector<float, kStep> vector;
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) vector[i] = values[first + i];
-    StoreVector(target + first, vector);
-  }
-}
 
 inline constexpr int kMaxPlanes = 3;
 

@@ -43,9 +43,9 @@ const uint64_t* Exchange(const Collective& collective, unsigned mask, uint64_t v
   return exchange.published;
 }
 
-template <int kCount, bool kTransposed>
+template <bool kTransposed>
 void DistributeMatrices() {
-  for (int matrix = 0; matrix < kCount; ++matrix) {
+  for (int matrix = 0; matrix < 4; ++matrix) {
     uint16_t elements[8][8];
     for (int row = 0; row < 8; ++row) memcpy(elements[row], matrices.rows[8 * matrix + row], 16);
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -119,10 +119,8 @@ void MultiplyFragments() {
 constexpr Collective kShuffle{"a shuffle", Publish};
 constexpr Collective kVote{"a vote", Publish};
 
-constexpr Collective kLoadMatrices[2][2] = {{{"ldmatrix.x2", DistributeMatrices<2, false>},
-                                             {"ldmatrix.x2.trans", DistributeMatrices<2, true>}},
-                                            {{"ldmatrix.x4", DistributeMatrices<4, false>},
-                                             {"ldmatrix.x4.trans", DistributeMatrices<4, true>}}};
+constexpr Collective kLoadMatrices[] = {{"ldmatrix", DistributeMatrices<false>},
+                                        {"ldmatrix.trans", DistributeMatrices<true>}};
 
 constexpr Collective kMma[] = {{"mma.f16", MultiplyFragments<MmaType::kF16>},
                                {"mma.bf16", MultiplyFragments<MmaType::kBF16>},
@@ -190,13 +188,11 @@ void WaitForCopies(int pending_groups) {
   thread.copies.erase(thread.copies.begin(), copy);
 }
 
-Registers LoadMatrixRows(const void* row, int count, bool transposed) {
+Registers LoadMatrixRows(const void* row, bool transposed) {
   const int lane = current_thread->lane;
-  if (lane < 8 * count) {
-    CheckAccess(row, 16, Access::kRead, Space::kShared, __builtin_return_address(0));
-  }
+  CheckAccess(row, 16, Access::kRead, Space::kShared, __builtin_return_address(0));
   matrices.rows[lane] = row;
-  Join(kLoadMatrices[count == 4][transposed], 0);
+  Join(kLoadMatrices[transposed], 0);
   return matrices.fragments[lane];
 }
 

@@ -2,9 +2,10 @@
 // and has one bug for 1.
 #include <map>
 
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/numerics.cuh"
 #include "cuda/ptx.cuh"
+#include "cuda/vectors.cuh"
 #include "tests/emulator/probes.h"
 
 namespace probe {
@@ -163,16 +164,16 @@ __global__ void Reread(In input, Out output, int) {
 }
 
 // Loads from a copy of 2048 input words, lane l giving the row at word `l * stride`.
-template <int kCount, bool kTransposed>
+template <bool kTransposed>
 __global__ void Matrices(In input, Out output, int stride) {
   uint32_t* shared = SharedMemory<uint32_t>();
   for (int i = 4 * threadIdx.x; i < 2048; i += 4 * kWarpSize) CopyAsync<16>(shared + i, input + i);
   CommitCopies();
   WaitForCopies<0>();
   __syncwarp();
-  uint32_t fragment[kCount];
+  uint32_t fragment[4];
   LoadMatrices<kTransposed>(fragment, shared + threadIdx.x * stride);
-  for (int i = 0; i < kCount; ++i) output[threadIdx.x * kCount + i] = fragment[i];
+  for (int i = 0; i < 4; ++i) output[threadIdx.x * 4 + i] = fragment[i];
 }
 
 // Each lane's input is its registers of a, b and c.
@@ -251,10 +252,8 @@ void emulator::RunProbe(cudaStream_t stream, std::string_view name, const uint32
       {"Strided1", Run<Strided<1>, kWarpSize>},
       {"Strided2", Run<Strided<2>, kWarpSize>},
       {"Strided4", Run<Strided<4>, kWarpSize>},
-      {"Matrices2", Run<Matrices<2, false>, kWarpSize>},
-      {"Matrices4", Run<Matrices<4, false>, kWarpSize>},
-      {"Matrices2Transposed", Run<Matrices<2, true>, kWarpSize>},
-      {"Matrices4Transposed", Run<Matrices<4, true>, kWarpSize>},
+      {"Matrices", Run<Matrices<false>, kWarpSize>},
+      {"MatricesTransposed", Run<Matrices<true>, kWarpSize>},
       {"MultiplyF16", Run<Multiply<__half>, kWarpSize>},
       {"MultiplyBF16", Run<Multiply<__nv_bfloat16>, kWarpSize>},
       {"MultiplyTF32", Run<Multiply<float>, kWarpSize>},

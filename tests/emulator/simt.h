@@ -57,7 +57,7 @@ void CopyAsync(void* shared, const void* global, int bytes, int source_bytes);
 void Prefetch(const void* global);
 void CommitCopies();
 void WaitForCopies(int pending_groups);
-Registers LoadMatrixRows(const void* row, int count, bool transposed);
+Registers LoadMatrixRows(const void* row, bool transposed);
 Floats MultiplyAccumulate(MmaType type, Floats c, Registers a, uint32_t b0, uint32_t b1);
 [[gnu::const]] uint32_t RoundToTf32(float value);
 
@@ -102,9 +102,9 @@ __forceinline__ void StoreWord(void* target, const void* word) {
   Store(target, value, kBytes);
 }
 
-__forceinline__ void LoadMatrices(uint32_t* fragment, const void* row, int count, bool transposed) {
-  const Registers loaded = LoadMatrixRows(row, count, transposed);
-  for (int i = 0; i < count; ++i) fragment[i] = loaded[i];
+__forceinline__ void LoadMatrices(uint32_t* fragment, const void* row, bool transposed) {
+  const Registers loaded = LoadMatrixRows(row, transposed);
+  for (int i = 0; i < 4; ++i) fragment[i] = loaded[i];
 }
 
 template <typename T>
@@ -160,17 +160,6 @@ EMULATOR_SHUFFLE(__shfl_xor_sync, kXor)
 __forceinline__ unsigned __ballot_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
   return emulator::Ballot(mask, vote, line);
 }
-__forceinline__ int __any_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
-  return emulator::Ballot(mask, vote, line) != 0;
-}
-__forceinline__ int __all_sync(unsigned mask, int vote, int line = __builtin_LINE()) {
-  return emulator::Ballot(mask, vote, line) == mask;
-}
-
-template <typename T>
-__forceinline__ T __ldg(const T* source) {
-  return std::bit_cast<T>(emulator::LoadWord<sizeof(T)>(source));
-}
 
 template <std::integral T>
 __forceinline__ T min(T a, T b) {
@@ -182,7 +171,6 @@ __forceinline__ T max(T a, T b) {
 }
 
 // The build turns contraction off, so plain operators round once each.
-__forceinline__ float __fadd_rn(float a, float b) { return a + b; }
 __forceinline__ float __fsub_rn(float a, float b) { return a - b; }
 __forceinline__ float __fmul_rn(float a, float b) { return a * b; }
 __forceinline__ float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -190,9 +178,5 @@ __forceinline__ float __fmaf_rn(float a, float b, float c) { return __builtin_fm
 __forceinline__ float __fdividef(float a, float b) { return a * (1.0f / b); }
 
 __forceinline__ unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
-__forceinline__ int __float_as_int(float value) { return std::bit_cast<int>(value); }
 __forceinline__ float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-__forceinline__ float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 __forceinline__ unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
-__forceinline__ int __popc(unsigned bits) { return std::popcount(bits); }
-__forceinline__ int __ffs(int bits) { return __builtin_ffs(bits); }

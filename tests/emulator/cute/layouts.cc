@@ -35,8 +35,6 @@ int main() {
   PrintMma<cute::SM80_16x8x16_F32F16F16F32_TN>("MultiplyF16");
   PrintMma<cute::SM80_16x8x16_F32BF16BF16F32_TN>("MultiplyBF16");
   PrintMma<cute::SM80_16x8x8_F32TF32TF32F32_TN>("MultiplyTF32");
-  PrintCopy<cute::SM75_U32x2_LDSM_N>("Matrices2");
-  PrintCopy<cute::SM75_U32x4_LDSM_N>("Matrices4");
-  PrintCopy<cute::SM75_U16x4_LDSM_T>("Matrices2Transposed");
-  PrintCopy<cute::SM75_U16x8_LDSM_T>("Matrices4Transposed");
+  PrintCopy<cute::SM75_U32x4_LDSM_N>("Matrices");
+  PrintCopy<cute::SM75_U16x8_LDSM_T>("MatricesTransposed");
 }

@@ -4,8 +4,8 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/launch.cuh"
-#include "cuda/numerics.cuh"
 #include "cuda/ptx.cuh"
+#include "cuda/vectors.cuh"
 
 using namespace jax_fused::cuda;
 
@@ -23,18 +23,16 @@ __device__ void Multiply(uint32_t* data) {
   for (int i = 0; i < 4; ++i) data[i] = __float_as_uint(c[i]);
 }
 
-template <bool kOurs, int kCount, bool kTransposed, typename Twin>
+template <bool kOurs, bool kTransposed, typename Twin>
 __device__ void Matrices(uint32_t* data) {
   const cute::uint128_t* row = SharedMemory<cute::uint128_t>() + threadIdx.x;
-  uint32_t fragment[kCount];
+  uint32_t fragment[4];
   if constexpr (kOurs) {
     LoadMatrices<kTransposed>(fragment, row);
-  } else if constexpr (kCount == 2) {
-    Twin::copy(*row, fragment[0], fragment[1]);
   } else {
     Twin::copy(*row, fragment[0], fragment[1], fragment[2], fragment[3]);
   }
-  for (int i = 0; i < kCount; ++i) data[kCount * threadIdx.x + i] = fragment[i];
+  for (int i = 0; i < 4; ++i) data[4 * threadIdx.x + i] = fragment[i];
 }
 
 template <bool kOurs, int kBytes, template <typename, typename> typename Twin>
@@ -60,10 +58,7 @@ __device__ void Copy(uint32_t* data) {
 TWINS(mma_f16, Multiply, __half, cute::SM80_16x8x16_F32F16F16F32_TN)
 TWINS(mma_bf16, Multiply, __nv_bfloat16, cute::SM80_16x8x16_F32BF16BF16F32_TN)
 TWINS(mma_tf32, Multiply, float, cute::SM80_16x8x8_F32TF32TF32F32_TN)
-TWINS(ldmatrix_x2, Matrices, 2, false, cute::SM75_U32x2_LDSM_N)
-TWINS(ldmatrix_x4, Matrices, 4, false, cute::SM75_U32x4_LDSM_N)
-TWINS(ldmatrix_x2_trans, Matrices, 2, true, cute::SM75_U16x4_LDSM_T)
-TWINS(ldmatrix_x4_trans, Matrices, 4, true, cute::SM75_U16x8_LDSM_T)
+TWINS(ldmatrix_x4, Matrices, false, cute::SM75_U32x4_LDSM_N)
+TWINS(ldmatrix_x4_trans, Matrices, true, cute::SM75_U16x8_LDSM_T)
 TWINS(copy_4, Copy, 4, cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL)
-TWINS(copy_8, Copy, 8, cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL)
 TWINS(copy_16, Copy, 16, cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL)

@@ -1,0 +1,40 @@
+// An Affine's parameters for one thread's channels, in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "common/calls.h"
+#include "cuda/vectors.cuh"
+
+namespace jax_fused::cuda {
+
+template <int N>
+struct ChannelAffine {
+  float mean[N], scale[N], offset[N];
+
+  // From element `index` of each array on. An absent `affine` is the identity.
+  static __device__ __forceinline__ ChannelAffine Load(const Affine& affine, int64_t index) {
+    ChannelAffine loaded;
+#pragma unroll
+    for (int i = 0; i < N; ++i) loaded.mean[i] = loaded.offset[i] = 0.0f, loaded.scale[i] = 1.0f;
+    if (affine) {
+      LoadChannels(affine.mean + index, loaded.mean);
+      LoadChannels(affine.scale + index, loaded.scale);
+      LoadChannels(affine.offset + index, loaded.offset);
+    }
+    return loaded;
+  }
+
+  // The intrinsics stop the compiler from fusing this with its neighbours, so that every kernel,
+  // forward or backward, gets the same bits and so the same side of an activation's kink.
+  __device__ __forceinline__ float Apply(float value, int i) const {
+    return __fmaf_rn(__fsub_rn(value, mean[i]), scale[i], offset[i]);
+  }
+
+  __device__ __forceinline__ void Apply(float (&values)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = Apply(values[i], i);
+  }
+};
+
+}  // namespace jax_fused::cuda
