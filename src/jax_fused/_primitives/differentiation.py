@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_fused._mesh import typed_like, vary, varying_axes, zeros_beside
 from jax_fused._primitives.stage import Arrays, ArrayType, Names, Options, Stage
@@ -47,6 +47,9 @@ class _Linearisation:
 def register(stage: Stage) -> None:
     ad.primitive_jvps[stage.primitive] = functools.partial(_stage_jvp, stage)
     ad.primitive_transposes[stage.primitive] = functools.partial(_stage_transpose, stage)
+    if stage.forwarded:
+        rule = functools.partial(_forward_constants, stage)
+        partial_eval.custom_partial_eval_rules[stage.primitive] = rule
 
 
 def _stage_jvp(
@@ -114,6 +117,16 @@ def _stage_transpose(
     _, pull_back = jax.vjp(lambda changed: stage(slots | changed, results, options), zeros)
     (gradients,) = pull_back(dict(zip(results, map(ad.instantiate_zeros, cotangents), strict=True)))
     return [gradients.get(name) for name in operands]
+
+
+def _forward_constants(stage: Stage, trace: Any, *tracers: Any, **params: Any) -> list[Any]:
+    """A constant operand is still a constant once forwarded: transposing its next use needs it."""
+    values = trace.default_process_primitive(stage.primitive, tracers, params)
+    slots = dict(zip(params["operands"], tracers, strict=True))
+    constants = {
+        name: slots[source] for name, source in stage.forwarded.items() if slots[source].is_known()
+    }
+    return [constants.get(name, v) for name, v in zip(params["results"], values, strict=True)]
 
 
 def _is_nonzero(tangent: Any) -> bool:
