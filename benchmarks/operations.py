@@ -14,7 +14,8 @@ from benchmarks.rows import LAX, OURS, Contenders, Row, Settings
 from jax_fused._bench import cases, programs
 from jax_fused._bench.networks import Operations, Unit
 from jax_fused._bench.results import Tolerances, sample
-from jax_fused._bench.workload import Shape, Workload
+from jax_fused._bench.workload import Workload
+from jax_fused._geometry import Shape
 
 _IMAGES, _VOLUMES = (8, 56, 56, 64), (2, 24, 24, 24, 32)
 _NHWC, _NDHWC = ("NHWC", "HWIO", "NHWC"), ("NDHWC", "DHWIO", "NDHWC")

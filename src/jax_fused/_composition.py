@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused import _primitives
+from jax_fused._dtypes import sum_dtype
 from jax_fused._geometry import Geometry
 from jax_fused._moments import Moments, merge_across, merge_along
 from jax_fused._primitives import Implementation, Options
-from jax_fused._primitives.norm import renamed_affine, shift_only
+from jax_fused._primitives.affine import identity_for, renamed_affine
 from jax_fused._primitives.stage import Arrays
-from jax_fused._unit import BatchNorm, Branch, GroupNorm, RunningStats, Unit, UnitResult, sum_dtype
+from jax_fused._unit import BatchNorm, Branch, GroupNorm, RunningStats, Unit, UnitResult
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Stages:
             pending = self._pending(main)
             y, stats = pending.tensor, pending.stats
             if pending.affine or tail or unit.activation:
-                zeros = jnp.zeros((1, y.shape[-1]), sum_dtype(y.dtype))
-                operands = {"x": y, **shift_only(zeros), **pending.affine, **tail}
+                operands = {"x": y, **identity_for(y), **pending.affine, **tail}
                 options = options.replace(segments=_segments(main))
                 y = _primitives.normalise(operands, ["y"], options)["y"]
         return UnitResult(y, stats, shortcut.stats if shortcut else None)
@@ -115,9 +115,9 @@ def _fixed_affine(branch: Branch) -> tuple[Arrays, RunningStats | None]:
         return ({} if branch.bias is None else {"offset": branch.bias[None]}), None
     assert isinstance(norm, BatchNorm) and norm.stats is not None
     mean, variance = (moment.astype(sum_dtype(branch.x.dtype))[None] for moment in norm.stats)
-    return _affine(
-        norm, mean if branch.bias is None else mean - branch.bias[None], variance
-    ), norm.stats
+    if branch.bias is not None:
+        mean -= branch.bias[None]
+    return _affine(norm, mean, variance), norm.stats
 
 
 def _standardised(branch: Branch, y: Array, moments: Moments) -> _Pending:

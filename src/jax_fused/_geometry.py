@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
@@ -58,3 +60,23 @@ class Geometry:
 def dilated(window: Shape, dilation: Shape) -> Shape:
     """How many input elements a window spans along each axis."""
     return tuple((size - 1) * step + 1 for size, step in zip(window, dilation, strict=True))
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def inverse_order(order: Sequence[int]) -> Shape:
+    """The permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def flip_window(kernel: Array) -> Array:
+    return lax.rev(kernel, range(kernel.ndim - 2))
+
+
+def swap_channels(kernel: Array, groups: int) -> Array:
+    """With `flip_window`, turns a convolution's kernel into its transpose's, or back."""
+    *window, inputs, outputs = kernel.shape
+    by_group = kernel.reshape(*window, inputs, groups, outputs // groups)
+    return jnp.swapaxes(by_group, -1, -3).reshape(*window, outputs // groups, groups * inputs)

@@ -20,6 +20,12 @@ def merge_along(axis: int, means: Array, variances: Array) -> Moments:
     return _merge(means, variances, lambda values: jnp.mean(values, axis, keepdims=True))
 
 
+def merge_table(table: Array) -> Moments:
+    """The moments of the union of parts, from a row of (mean, variance) for each."""
+    mean, variance = merge_along(0, table[:, 0], table[:, 1])
+    return mean[0], variance[0]
+
+
 def merge_across(names: tuple[Hashable, ...], local: Moments) -> tuple[Moments, Moments]:
     """The moments over mapped axes, with one collective in each direction.
 
@@ -31,16 +37,12 @@ def merge_across(names: tuple[Hashable, ...], local: Moments) -> tuple[Moments, 
     if not on_mesh:
         return local, local
 
-    def merged(table: Array) -> Moments:
-        mean, variance = merge_along(0, table[:, 0], table[:, 1])
-        return mean[0], variance[0]
-
     # Each device fills its own row. Unlike `all_gather`, `psum` types its result as replicated.
     rows = jnp.stack(local)
     own_row = jnp.arange(lax.axis_size(on_mesh)) == lax.axis_index(on_mesh)
     table = lax.psum(jnp.where(lax.expand_dims(own_row, (1, 2, 3)), rows[None], 0), on_mesh)
     # Marking the whole table as varying gives the backward pass one sum, not one per use.
-    return merged(vary(table, varying_axes(rows))), merged(table)
+    return merge_table(vary(table, varying_axes(rows))), merge_table(table)
 
 
 def _merge(means: Array, variances: Array, average: Callable[[Array], Array]) -> Moments:

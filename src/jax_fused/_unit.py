@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused._activation import Activation
-from jax_fused._geometry import Geometry
+from jax_fused._dtypes import count_as
+from jax_fused._geometry import Geometry, flip_window, swap_channels
 
 
 class RunningStats(NamedTuple):
@@ -35,16 +36,6 @@ class ConvBNParams(NamedTuple):
     offset: Array
 
 
-def sum_dtype(dtype: Any) -> Any:
-    """The type of sums, statistics and per-channel arithmetic for tensors of `dtype`."""
-    return jnp.float64 if dtype == jnp.float64 else jnp.float32
-
-
-def count_as(count: int, dtype: Any) -> Array:
-    """A number of elements, which may be symbolic or too large for int32, as a float."""
-    return jnp.asarray(count if jax.export.is_symbolic_dim(count) else float(count)).astype(dtype)
-
-
 def _static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
@@ -62,10 +53,7 @@ class Convolution:
     def forward_kernel(self) -> Array:
         if not self.mirrored:
             return self.kernel
-        geometry = self.geometry
-        flipped = jnp.flip(self.kernel, tuple(range(geometry.rank)))
-        by_group = flipped.reshape(*flipped.shape[:-1], geometry.groups, -1)
-        return jnp.swapaxes(by_group, -1, -3).reshape(geometry.kernel_shape)
+        return swap_channels(flip_window(self.kernel), self.geometry.groups)
 
 
 @jax.tree_util.register_dataclass

@@ -10,7 +10,7 @@ from jax.nn.initializers import Initializer
 
 from jax_fused._arguments import options
 from jax_fused._arguments.options import ActivationLike, PaddingLike, Sizes
-from jax_fused._flax import Layer, Weights, window_of
+from jax_fused._flax.layer import Layer, Weights, window_of
 from jax_fused._unit import RunningStats
 
 try:

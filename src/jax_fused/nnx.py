@@ -1,26 +1,22 @@
 """Flax NNX layers, and `fuse` for functions that mutate NNX modules."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 from jax import Array
 
 import jax_fused as jf
 from jax_fused._arguments.options import ActivationLike, Sizes
-from jax_fused._flax import Layer, Weights, window_of
+from jax_fused._flax.layer import Layer, Weights, window_of
 
 try:
     from flax import nnx
 except ImportError as error:
     raise ImportError("jax_fused.nnx needs Flax: install the `flax` extra") from error
 
-__all__ = ["ConvBN", "ConvInstanceNorm", "ResNetUnit", "fuse"]
+from jax_fused._flax.nnx_fuse import fuse
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+__all__ = ["ConvBN", "ConvInstanceNorm", "ResNetUnit", "fuse"]
 
 _TYPES = ("dtype", "param_dtype")
 _BIAS = ("use_bias", "bias_init", "bias_metadata")
@@ -149,69 +145,6 @@ class ResNetUnit(ConvBN):
         options.pop("scale_init", None)
         self.shortcut_norm = self._make_norm(options, rngs)
         self.shortcut_strides = shortcut_strides
-
-
-def fuse(
-    fun: Callable[_Arguments, _Result], *, implementation: str | None = None
-) -> Callable[_Arguments, _Result]:
-    """`jax_fused.fuse`, keeping the updates that `fun` makes to its arguments' variables.
-
-    `fun` may itself be a module, or a module's method.
-    """
-    target: Any = fun
-    own_arguments: tuple[Any, ...] = ()
-    if isinstance(fun, nnx.Module):
-        target, own_arguments = type(fun).__call__, (fun,)
-    elif inspect.ismethod(fun) and isinstance(fun.__self__, nnx.Module):
-        target, own_arguments = fun.__func__, (fun.__self__,)
-
-    @functools.partial(jf.fuse, implementation=implementation)
-    def pure(graph: Any, state: Any, others: Any) -> tuple[Any, Any]:
-        modules = nnx.merge(graph, state, copy=True)
-        before = {path: variable.get_raw_value() for path, variable in _variables(modules)}
-        args, kwargs = _combined(modules, others)
-        result = target(*args, **kwargs)
-        # Writing back an untouched variable fails where it belongs to an outer transformation.
-        changed = [
-            (path, variable)
-            for path, variable in _variables(modules)
-            if before.get(path) is not variable.get_raw_value()
-        ]
-        return result, nnx.from_flat_state(changed)
-
-    @functools.wraps(target)
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        modules, others = _separated(((*own_arguments, *args), kwargs))
-        result, changed = pure(*nnx.split(modules), others)
-        nnx.update(modules, changed)
-        return result
-
-    return fused
-
-
-def _is_stateful(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
-
-
-def _separated(arguments: Any) -> tuple[dict[int, Any], Any]:
-    """The modules and variables in a pytree, by position, and the tree with None in their place."""
-    leaves, structure = jax.tree.flatten(arguments, is_leaf=_is_leaf)
-    modules = {index: leaf for index, leaf in enumerate(leaves) if _is_stateful(leaf)}
-    others = [None if _is_stateful(leaf) else leaf for leaf in leaves]
-    return modules, jax.tree.unflatten(structure, others)
-
-
-def _combined(modules: dict[int, Any], others: Any) -> Any:
-    leaves, structure = jax.tree.flatten(others, is_leaf=_is_leaf)
-    return jax.tree.unflatten(structure, [modules.get(i, leaf) for i, leaf in enumerate(leaves)])
-
-
-def _is_leaf(value: Any) -> bool:
-    return value is None or _is_stateful(value)
-
-
-def _variables(modules: Any) -> Any:
-    return nnx.to_flat_state(nnx.state(modules, nnx.Variable))
 
 
 def _among(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

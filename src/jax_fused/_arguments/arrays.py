@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jax_fused._arguments import options
-from jax_fused._geometry import Shape
-from jax_fused._unit import sum_dtype
+from jax_fused._dtypes import NATIVE_DTYPES, sum_dtype
+from jax_fused._geometry import Shape, inverse_order
 
-_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
+_FLOATS = (*NATIVE_DTYPES, jnp.float64)
 _LAST = ("channels_last", "NWC", "NHWC", "NDHWC")
 _FIRST = ("channels_first", "NCW", "NCHW", "NCDHW")
 
@@ -100,13 +100,13 @@ class Layout:
         return tuple(shape[axis] for axis in self._kernel_order)
 
     def user_shape(self, shape: Shape) -> Shape:
-        return tuple(shape[axis] for axis in _inverse(self._tensor_order))
+        return tuple(shape[axis] for axis in inverse_order(self._tensor_order))
 
     def user_tensor(self, tensor: Array) -> Array:
-        return _permuted(tensor, _inverse(self._tensor_order))
+        return _permuted(tensor, inverse_order(self._tensor_order))
 
     def user_kernel(self, kernel: Array) -> Array:
-        return _permuted(kernel, _inverse(self._kernel_order))
+        return _permuted(kernel, inverse_order(self._kernel_order))
 
     def per_channel(self, name: str, value: Any, shape: Shape, dtype: Any = None) -> Array:
         """A `(C,)` array for a tensor of this channels-last shape."""
@@ -129,10 +129,6 @@ class Layout:
     @property
     def _kernel_order(self) -> Shape:
         return (*range(2, self.ndim), 1, 0) if self.channels_first else tuple(range(self.ndim))
-
-
-def _inverse(order: Shape) -> Shape:
-    return tuple(order.index(axis) for axis in range(len(order)))
 
 
 def _permuted(array: Array, order: Shape) -> Array:

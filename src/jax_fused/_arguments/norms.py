@@ -7,8 +7,9 @@ from jax import Array
 
 from jax_fused._arguments import options
 from jax_fused._arguments.arrays import Layout
+from jax_fused._dtypes import sum_dtype
 from jax_fused._geometry import Shape
-from jax_fused._unit import BatchNorm, GroupNorm, RunningStats, sum_dtype
+from jax_fused._unit import BatchNorm, GroupNorm, RunningStats
 
 
 @dataclasses.dataclass(frozen=True)

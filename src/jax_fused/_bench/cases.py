@@ -2,7 +2,8 @@
 
 from jax_fused._bench import networks
 from jax_fused._bench.networks import Unit
-from jax_fused._bench.workload import Shape, Workload
+from jax_fused._bench.workload import Workload
+from jax_fused._geometry import Shape
 
 
 def layer(input_shape: Shape, unit: Unit) -> Workload:

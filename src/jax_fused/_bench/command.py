@@ -12,7 +12,8 @@ from jax_fused import _native
 from jax_fused._bench import cases, programs, timing
 from jax_fused._bench.networks import NORM_GROUPS, Unit
 from jax_fused._bench.results import MismatchError
-from jax_fused._bench.workload import Shape, Workload
+from jax_fused._bench.workload import Workload
+from jax_fused._geometry import Shape
 
 _NAMED = cases.LAYERS | cases.NETWORKS
 _DEFAULT_CASE = "3x3-64to64-56"

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 import jax_fused as jf
 from jax_fused._bench.networks import EPSILON, MOMENTUM, NORM_GROUPS, Unit
-from jax_fused._bench.workload import Shape, Workload
+from jax_fused._bench.workload import Workload
+from jax_fused._geometry import Shape
 
 
 class LaxOperations:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_fused._bench.networks import Operations, Unit
+from jax_fused._geometry import Shape
 
-Shape = tuple[int, ...]
 Floats = NDArray[np.float32]
 _Distribution = tuple[Shape, float, float]  # With the mean and the standard deviation.
 

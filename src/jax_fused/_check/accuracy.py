@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6)}
 
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_fused import _native
-from jax_fused._check.accuracy import DTYPES, native_errors, tolerance
+from jax_fused._check.accuracy import native_errors, tolerance
 from jax_fused._check.cases import LAYERS, OPERATIONS, Case
+from jax_fused._dtypes import NATIVE_DTYPES
 
 _PLATFORMS = ("cpu", "cuda")
 
@@ -50,10 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _trials() -> Iterator[tuple[Case, Any, bool]]:
     """Types take turns, since compiling every case in every type would take minutes."""
     for index, case in enumerate(OPERATIONS):
-        yield case, DTYPES[index % len(DTYPES)], False
+        yield case, NATIVE_DTYPES[index % len(NATIVE_DTYPES)], False
     for index, case in enumerate(LAYERS):
         yield case, jnp.float32, False
-        yield case, DTYPES[1 + index % 2], False
+        yield case, NATIVE_DTYPES[1 + index % 2], False
     yield LAYERS[1], jnp.float32, True
 
 

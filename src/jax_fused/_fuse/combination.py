@@ -12,7 +12,6 @@ from jax_fused._primitives import (
     moments,
     normalise,
 )
-from jax_fused._primitives.stage import affine_slots
 
 _Users = Mapping[Value, Sequence[Node | None]]
 
@@ -51,7 +50,7 @@ def _moments_into_epilogue(call: Call, users: _Users) -> Call | None:
 def _normalise_into_epilogue(call: Call, users: _Users) -> Call | None:
     x, options = call.operands["x"], call.options
     tail = {name: value for name, value in call.operands.items() if name != "x"}
-    if len(users[x]) != 1 or _has_affine(call, "residual_"):
+    if len(users[x]) != 1 or call.has_affine("residual_"):
         return None
     if conv := _peer(call, x.producer, conv_forward):
         if _has_epilogue(conv) or not _share_segments(conv, options.segments):
@@ -77,7 +76,7 @@ def _normalise_into_residual(call: Call, users: _Users) -> Call | None:
     if len(users[y]) != 1 or "residual" in call.operands or call.options.activation:
         return None
     host = _peer(call, users[y][0], normalise)
-    if not host or host.operands.get("residual") is not y or _has_affine(host, "residual_"):
+    if not host or host.operands.get("residual") is not y or host.has_affine("residual_"):
         return None
     if not _share_segments(host, call.options.segments):
         return None
@@ -93,7 +92,7 @@ def _normalise_into_prologues(call: Call, users: _Users) -> Call | None:
         conv = _peer(call, user, conv_forward) or _peer(call, user, conv_kernel_grad)
         if not conv or [name for name, value in conv.operands.items() if value is y] != ["x"]:
             return None
-        if has_prologue(conv) or not _share_segments(conv, call.options.segments):
+        if conv.has_prologue or not _share_segments(conv, call.options.segments):
             return None
         convs.append(conv)
     if "residual" in call.operands or not convs:
@@ -110,22 +109,14 @@ def _pass_inputs_on(graph: Graph) -> None:
     for node in graph.nodes():
         x = node.operands.get("x") if isinstance(node, Call) else None
         node.substitute(latest)
-        if isinstance(node, Call) and x and node.stage.forwarded and not has_prologue(node):
+        if isinstance(node, Call) and x and node.stage.forwarded and not node.has_prologue:
             latest[x] = Value(x.shape, x.dtype, x.spec, x.is_weak)
             node.produce("x_again", latest[x])
 
 
-def has_prologue(call: Call) -> bool:
-    return _has_affine(call, "x_") or bool(call.options.input_activation)
-
-
 def _has_epilogue(conv: Call) -> bool:
-    has_tail = _has_affine(conv, "") or "residual" in conv.operands or conv.options.activation
+    has_tail = conv.has_affine("") or "residual" in conv.operands or conv.options.activation
     return bool(has_tail) or "y_mean" in conv.results
-
-
-def _has_affine(call: Call, prefix: str) -> bool:
-    return not call.operands.keys().isdisjoint(affine_slots(prefix))
 
 
 def _peer(call: Call, other: Node | None, stage: Stage) -> Call | None:

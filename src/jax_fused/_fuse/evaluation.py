@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import source_info_util
 
-from jax_fused._fuse.combination import has_prologue
+from jax_fused._dtypes import sum_dtype
 from jax_fused._fuse.graph import Call, Function, Origin, Value
 from jax_fused._mesh import with_auto_sharding
 from jax_fused._primitives import conv_forward, normalise
-from jax_fused._primitives.stage import Names, affine_slots
-from jax_fused._unit import sum_dtype
+from jax_fused._primitives.affine import affine_slots
+from jax_fused._primitives.stage import Names
 
 
 @contextlib.contextmanager
@@ -59,9 +59,9 @@ def missing_rows(node: Call) -> Mapping[str, jax.ShapeDtypeStruct]:
     operands, channels = node.operands, {}
     if node.stage is normalise:
         channels[""] = operands["x"].shape[-1]
-        if any(name in operands for name in affine_slots("residual_")):
+        if node.has_affine("residual_"):
             channels["residual_"] = channels[""]
-    if has_prologue(node):
+    if node.has_prologue:
         channels["x_"] = operands["x"].shape[-1]
     if node.stage is conv_forward and ("mean" in operands or "scale" in operands):
         channels[""] = node.options.window.out_channels

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from jax import Array, lax
 
 from jax_fused._activation import Activation
+from jax_fused._dtypes import count_as, sum_dtype
 from jax_fused._fuse.graph import Function, Origin, Value
 from jax_fused._fuse.layout import Layout
-from jax_fused._unit import count_as, sum_dtype
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

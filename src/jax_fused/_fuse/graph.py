@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 
 from jax_fused._geometry import Shape
 from jax_fused._primitives import Options, Stage
+from jax_fused._primitives.affine import affine_slots
 from jax_fused._primitives.stage import Role
 
 _serial_numbers = itertools.count()
@@ -135,6 +136,13 @@ class Call(Node):
 
     def substitute(self, replacements: Mapping[Value, Value]) -> None:
         self.operands = {name: replacements.get(v, v) for name, v in self.operands.items()}
+
+    def has_affine(self, prefix: str) -> bool:
+        return not self.operands.keys().isdisjoint(affine_slots(prefix))
+
+    @property
+    def has_prologue(self) -> bool:
+        return self.has_affine("x_") or bool(self.options.input_activation)
 
     def result(self, name: str) -> Value:
         if name not in self.results:

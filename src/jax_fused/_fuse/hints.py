@@ -11,10 +11,8 @@ from collections.abc import Iterator, Sequence
 from jax_fused._fuse import windows
 from jax_fused._fuse.graph import Equation, Value
 from jax_fused._fuse.layout import Layout, is_view
-from jax_fused._primitives import STAGES
+from jax_fused._primitives import STAGES_BY_NAME
 from jax_fused._primitives.stage import Role
-
-STAGES_BY_NAME = {stage.primitive.name: stage for stage in STAGES}
 
 _RESIZING = {"concatenate", "pad", "slice", "split", "reduce_window_max", "reduce_window_sum"}
 # A layout says nothing about the other arrays of these operations.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused._fuse.graph import Equation
-from jax_fused._geometry import Shape
+from jax_fused._geometry import Shape, inverse_order
 
 
 class Factor(NamedTuple):
@@ -104,7 +104,7 @@ class Layout:
     def before(self, view: Equation) -> "Layout | None":
         """The layout of a view's operand, if this is its result's."""
         if view.name == "transpose":
-            return self.transposed(_inverse(view.params["permutation"]))
+            return self.transposed(inverse_order(view.params["permutation"]))
         return self.reshaped(view.inputs[0].shape)
 
     def segments_spanning(self, axes: Iterable[int]) -> int | None:
@@ -144,7 +144,7 @@ class Layout:
 
     def _from_sizes(self, tensor: Array, sizes: Sequence[int], shape: Shape) -> Array:
         order = self._tensor_order()
-        return _rearrange(tensor, [sizes[index] for index in order], _inverse(order), shape)
+        return _rearrange(tensor, [sizes[index] for index in order], inverse_order(order), shape)
 
     def _tensor_order(self) -> list[int]:
         """The indices of the factors, from the tensor's most major to its most minor."""
@@ -174,10 +174,6 @@ def _merged(factors: Iterable[Factor]) -> list[Factor]:
             factor = factor._replace(size=factor.size * merged.pop().size)
         merged.append(factor)
     return merged
-
-
-def _inverse(permutation: Sequence[int]) -> list[int]:
-    return sorted(range(len(permutation)), key=permutation.__getitem__)
 
 
 def _rearrange(array: Array, sizes: Sequence[int], order: Sequence[int], shape: Shape) -> Array:

@@ -10,20 +10,20 @@ from collections.abc import Callable
 from jax import lax
 
 from jax_fused import _primitives
+from jax_fused._dtypes import sum_dtype
 from jax_fused._fuse import elementwise, windows
 from jax_fused._fuse.broadcasts import Broadcasts
 from jax_fused._fuse.expression import Expression, Meaning, as_rows, on_rows
 from jax_fused._fuse.graph import Call, Equation, Function, Graph, Value
-from jax_fused._fuse.hints import STAGES_BY_NAME, guess_layouts
+from jax_fused._fuse.hints import guess_layouts
 from jax_fused._fuse.layout import Layout, is_view
-from jax_fused._fuse.report import Skip
+from jax_fused._fuse.report import Skip, Unsupported
 from jax_fused._fuse.statistics import Statistics
 from jax_fused._fuse.tensors import Tensors
-from jax_fused._fuse.windows import WINDOW_PATTERNS, Unsupported
+from jax_fused._fuse.windows import WINDOW_PATTERNS
 from jax_fused._geometry import Geometry
-from jax_fused._primitives import Implementation, Options
+from jax_fused._primitives import STAGES_BY_NAME, Implementation, Options
 from jax_fused._primitives.stage import Role
-from jax_fused._unit import sum_dtype
 
 # What an activation that the kernels lack is likely to begin with.
 _NONLINEAR = {
@@ -142,10 +142,8 @@ class _Recogniser:
         operands = dict(zip(node.params["operands"], node.inputs, strict=True))
         for slot, value in operands.items():
             if stage.operand_roles[slot] is Role.SAMPLES and slot not in ("mask", "argmax"):
-                layout, has_prologue = (
-                    Layout.ordered(value.shape),
-                    slot == "x" and "kernel" in operands,
-                )
+                layout = Layout.ordered(value.shape)
+                has_prologue = slot == "x" and "kernel" in operands
                 operands[slot] = self._tensors.tensor(origin, value, layout, None, has_prologue)
         call = Call(origin, stage, operands, node.params["options"])
         for slot, value in zip(node.params["results"], node.outputs, strict=True):

@@ -10,12 +10,12 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 from jax_fused._fuse import evaluation
 from jax_fused._fuse.combination import combine
 from jax_fused._fuse.graph import Call, Equation, Function, Graph, Origin, Value, opened
-from jax_fused._fuse.hints import STAGES_BY_NAME
+from jax_fused._fuse.layers import find_layers
 from jax_fused._fuse.recognition import recognise
-from jax_fused._fuse.report import Reporter, Skip
-from jax_fused._fuse.units import find_units
+from jax_fused._fuse.report import Skip
+from jax_fused._fuse.reporter import Reporter
 from jax_fused._fuse.windows import WINDOW_PATTERNS
-from jax_fused._primitives import Implementation, conv_forward, conv_input_grad
+from jax_fused._primitives import STAGES_BY_NAME, Implementation, conv_forward, conv_input_grad
 
 # A jaxpr with none of these has no convolution, pool or norm.
 _SIGNS = {*WINDOW_PATTERNS, *STAGES_BY_NAME, "rsqrt", "sqrt", "pow"}
@@ -29,11 +29,11 @@ class Rewriter:
 
     def run(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         skips = recognise(graph, self.implementation)
-        units = find_units(graph) if self.reporter else []
+        layers = find_layers(graph) if self.reporter else []
         hosts = combine(graph)
         used = graph.users()
         if self.reporter:
-            self.reporter.add(units, hosts, used, skips)
+            self.reporter.add(layers, hosts, used, skips)
         arrays = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
 
         def read(value: Value) -> Any:

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jax_fused import _primitives
+from jax_fused._dtypes import NATIVE_DTYPES, not_native
 from jax_fused._fuse.expression import Expression, Meaning
 from jax_fused._fuse.graph import Call, Equation, Function, Graph, Node, Origin, Value
 from jax_fused._fuse.layout import Layout
-from jax_fused._fuse.windows import Unsupported
+from jax_fused._fuse.report import Unsupported
 from jax_fused._primitives import Implementation, Options
-
-_NATIVE_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 class Tensors:
@@ -34,8 +33,8 @@ class Tensors:
         """Raises unless stages can take `value`."""
         # Float64 gains nothing by default, but a named implementation runs it or refuses it.
         others = (jnp.float64,) if self._implementation else ()
-        if value.dtype is None or value.dtype not in (*_NATIVE_TYPES, *others):
-            raise Unsupported(f"the kernels take float32, bfloat16 and float16, not {value.dtype}")
+        if value.dtype is None or value.dtype not in (*NATIVE_DTYPES, *others):
+            raise Unsupported(not_native(value.dtype))
         _batch_sharding(value, layout)
 
     def meaning(self, origin: Origin, value: Value) -> Meaning | None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused import _primitives
@@ -15,7 +14,8 @@ from jax_fused._arguments.options import precision
 from jax_fused._fuse.elementwise import is_constant
 from jax_fused._fuse.graph import Equation, Value
 from jax_fused._fuse.layout import Layout
-from jax_fused._geometry import Geometry, Shape, dilated
+from jax_fused._fuse.report import Unsupported
+from jax_fused._geometry import Geometry, Shape, dilated, flip_window, inverse_order, swap_channels
 from jax_fused._primitives import Stage
 
 WINDOW_PATTERNS = {
@@ -26,13 +26,9 @@ WINDOW_PATTERNS = {
 _SYMBOLIC = "only the batch size may be symbolic"
 
 
-class Unsupported(Exception):
-    """Says why an operation stays as it is."""
-
-
 @dataclasses.dataclass(frozen=True)
-class Convolution:
-    """A convolution stage with one result, and where its slots are among the user's arrays."""
+class Reading:
+    """A convolution as a stage with one result, and where its slots are among the user's arrays."""
 
     label: str
     stage: Stage
@@ -55,7 +51,7 @@ def operand_layouts(node: Equation) -> Iterator[tuple[Value, Layout | None]]:
         yield from ((lhs, _layout(lhs, lhs_spec)), (out, _layout(out, out_spec)), (rhs, None))
 
 
-def read_convolution(node: Equation) -> Convolution:
+def read_convolution(node: Equation) -> Reading:
     (lhs, rhs), params = node.inputs, node.params
     if not 1 <= len(lhs.shape) - 2 <= 3:
         raise Unsupported("the kernels take 1 to 3 spatial axes")
@@ -99,7 +95,7 @@ def read_pool(node: Equation, x: Value, pooled: Value) -> tuple[Geometry, Layout
     return geometry, layout, Layout.of(pooled.shape, groups)
 
 
-def _forward(node: Equation) -> Convolution:
+def _forward(node: Equation) -> Reading:
     (lhs, rhs), (out,), params = node.inputs, node.outputs, node.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     lhs, padding = _without_zero_padding(lhs, lhs_spec, params["padding"])
@@ -114,7 +110,7 @@ def _forward(node: Equation) -> Convolution:
         params["feature_group_count"],
         precision(params["precision"] or "default"),
     )
-    return Convolution(
+    return Reading(
         "conv",
         _primitives.conv_forward,
         geometry,
@@ -126,7 +122,7 @@ def _forward(node: Equation) -> Convolution:
     )
 
 
-def _input_gradient(node: Equation) -> Convolution:
+def _input_gradient(node: Equation) -> Reading:
     (lhs, rhs), (out,), params = node.inputs, node.outputs, node.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     if not _has_no_stride(node):
@@ -145,10 +141,10 @@ def _input_gradient(node: Equation) -> Convolution:
     unflipped = _unflipped(node)
 
     def rearrange(kernel: Array) -> Array:
-        kernel = _swap_channels(lax.transpose(kernel, _kernel_order(rhs_spec)), groups)
-        return kernel if unflipped else _flip(kernel)
+        kernel = swap_channels(lax.transpose(kernel, _kernel_order(rhs_spec)), groups)
+        return kernel if unflipped else flip_window(kernel)
 
-    return Convolution(
+    return Reading(
         "conv_input_grad" if node.origin.is_backward else "conv_transpose",
         _primitives.conv_input_grad,
         geometry,
@@ -160,7 +156,7 @@ def _input_gradient(node: Equation) -> Convolution:
     )
 
 
-def _kernel_gradient(node: Equation, is_of_transposed: bool) -> Convolution:
+def _kernel_gradient(node: Equation, is_of_transposed: bool) -> Reading:
     """`lax` writes this as a convolution of the input by the cotangent, summing over the batch."""
     (lhs, rhs), (out,), params = node.inputs, node.outputs, node.params
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
@@ -181,11 +177,11 @@ def _kernel_gradient(node: Equation, is_of_transposed: bool) -> Convolution:
 
     def rearrange(kernel: Array) -> Array:
         if is_of_transposed:
-            kernel = _flip(_swap_channels(kernel, groups))
-        return lax.transpose(kernel, sorted(range(len(order)), key=order.__getitem__))
+            kernel = flip_window(swap_channels(kernel, groups))
+        return lax.transpose(kernel, inverse_order(order))
 
     stage, tensors = _primitives.conv_kernel_grad, {"x": x, "dy": dy}
-    return Convolution(stage.name, stage, geometry, tensors, None, "dkernel", None, rearrange)
+    return Reading(stage.name, stage, geometry, tensors, None, "dkernel", None, rearrange)
 
 
 def _is_kernel_gradient(node: Equation) -> bool:
@@ -261,16 +257,6 @@ def _unflipped(node: Equation) -> Value | None:
 def _mirrored_pads(node: Equation, window: Shape, dilation: Shape) -> Shape:
     pairs = zip(dilated(window, dilation), node.params["padding"], strict=True)
     return tuple(reach - 1 - low for reach, (low, _) in pairs)
-
-
-def _flip(kernel: Array) -> Array:
-    return lax.rev(kernel, range(kernel.ndim - 2))
-
-
-def _swap_channels(kernel: Array, groups: int) -> Array:
-    *window, inputs, outputs = kernel.shape
-    by_group = kernel.reshape(*window, inputs, groups, outputs // groups)
-    return jnp.swapaxes(by_group, -1, -3).reshape(*window, outputs // groups, groups * inputs)
 
 
 def _kernel_order(spec: Sequence[int]) -> Shape:

@@ -5,10 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fused._dtypes import sum_dtype
 from jax_fused._geometry import Geometry
 from jax_fused._lax.linear import transposed
 from jax_fused._mesh import vary, varying_axes
-from jax_fused._unit import sum_dtype
 
 _Candidate = tuple[Array, Array]
 

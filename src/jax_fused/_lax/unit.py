@@ -7,8 +7,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_fused._dtypes import sum_dtype
 from jax_fused._lax.convolution import conv, conv_input_grad
-from jax_fused._unit import BatchNorm, Branch, GroupNorm, RunningStats, Unit, UnitResult, sum_dtype
+from jax_fused._unit import BatchNorm, Branch, GroupNorm, RunningStats, Unit, UnitResult
 
 
 def evaluate_unit(unit: Unit) -> UnitResult:

@@ -6,6 +6,7 @@ that finds its workspace short takes the rest from the heap.
 
 import math
 
+from jax_fused._geometry import ceil_div
 from jax_fused._native.call import Call
 
 _LINE = 16  # Floats in a cache line, and in the widest vector.
@@ -25,7 +26,7 @@ def workspace_bytes(call: Call) -> int:
 
 
 def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    return ceil_div(size, unit) * unit
 
 
 def _packed_weights(call: Call) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jax_fused._geometry import ceil_div
 from jax_fused._native.call import Call
 
 _FLOAT_BYTES = 4
@@ -54,7 +55,7 @@ def workspace_bytes(call: Call) -> int:
 
 def _norm_floats(call: Call) -> int:
     rows = math.prod(call.operands["x"].shape[:-1]) // call.segments
-    parts = min(_ceil_div(rows, _NORM_MIN_ROWS), _ceil_div(_NORM_BLOCKS, call.segments))
+    parts = min(ceil_div(rows, _NORM_MIN_ROWS), ceil_div(_NORM_BLOCKS, call.segments))
     return _partial_floats(parts, _statistics_size(call))
 
 
@@ -67,21 +68,21 @@ def _pixel_kernel_floats(call: Call) -> int:
     else:
         strides, dilation = call.attributes["strides"], call.attributes["dilation"]
         phases = math.prod(map(min, strides, x.shape[1:-1]))
-        grid = tuple(map(_ceil_div, x.shape[1:-1], strides))
+        grid = tuple(map(ceil_div, x.shape[1:-1], strides))
         periods = [
             stride // math.gcd(stride, d) for stride, d in zip(strides, dilation, strict=True)
         ]
-        taps = math.prod(map(_ceil_div, kernel.shape[:-2], periods))
+        taps = math.prod(map(ceil_div, kernel.shape[:-2], periods))
         depth = taps * y.shape[-1] // call.attributes["groups"]
 
     segments, tiling = _segments(call), _tiling(call)
     tile_pixels = _TILE_ROWS + 1 - tiling.shared_taps
-    items = phases * _ceil_div(x.shape[0] // segments * math.prod(grid), tile_pixels)
+    items = phases * ceil_div(x.shape[0] // segments * math.prod(grid), tile_pixels)
     tiles = segments * items * tiling.column_tiles
-    parts = _ceil_div(items, max(tiles // _PART_BLOCKS, 1))
+    parts = ceil_div(items, max(tiles // _PART_BLOCKS, 1))
     floats = _partial_floats(parts, _statistics_size(call))
     if not tiling.is_depthwise and 2 * tiles <= _MULTIPROCESSORS:
-        steps = _ceil_div(depth // tiling.shared_taps, _STEP_BYTES // x.dtype.itemsize)
+        steps = ceil_div(depth // tiling.shared_taps, _STEP_BYTES // x.dtype.itemsize)
         splits = _splits(steps, _SPLIT_BLOCKS // tiles)
         floats += _partial_floats(splits, tiles * _TILE_ROWS * tiling.columns)
     return floats
@@ -95,8 +96,8 @@ def _kernel_grad_floats(call: Call) -> int:
     else:
         tile_depth = _TILE_ROWS if tiling.shared_taps == 1 else _TILE_ROWS // 2 * tiling.shared_taps
         step_pixels = _STEP_BYTES // x.dtype.itemsize + 1 - tiling.shared_taps
-    steps = segments * _ceil_div(math.prod(y.shape[:-1]) // segments, step_pixels)
-    tiles = _ceil_div(math.prod(kernel.shape[:-1]), tile_depth) * tiling.column_tiles
+    steps = segments * ceil_div(math.prod(y.shape[:-1]) // segments, step_pixels)
+    tiles = ceil_div(math.prod(kernel.shape[:-1]), tile_depth) * tiling.column_tiles
     blocks = _DEPTHWISE_SPLIT_BLOCKS if tiling.is_depthwise else _SPLIT_BLOCKS
     return _partial_floats(_splits(steps, blocks // tiles), math.prod(kernel.shape))
 
@@ -105,12 +106,12 @@ def _tiling(call: Call) -> _Tiling:
     x, kernel, y = call.conv_arrays()
     groups = call.attributes["groups"]
     if 1 < groups == x.shape[-1] == y.shape[-1]:
-        return _Tiling(32, _ceil_div(groups, 32), is_depthwise=True)
+        return _Tiling(32, ceil_div(groups, 32), is_depthwise=True)
     source, result = (y, x) if call.stage == "conv_input_grad" else (x, y)
     channels = result.shape[-1] // groups
     if call.attributes["exact"] and x.dtype == jnp.float32:
-        return _Tiling(64, groups * _ceil_div(channels, 64))
-    columns = 32 if channels <= 32 else 64 if _ceil_div(channels, 64) % 2 else 128
+        return _Tiling(64, groups * ceil_div(channels, 64))
+    columns = 32 if channels <= 32 else 64 if ceil_div(channels, 64) % 2 else 128
     slides = (
         columns < 128
         and source.shape[-1] // groups >= _MIN_SLIDING_CHANNELS
@@ -118,7 +119,7 @@ def _tiling(call: Call) -> _Tiling:
         and x.shape[-2] == y.shape[-2]
         and all(call.attributes[name][-1] == 1 for name in ("strides", "dilation", "pad_low"))
     )
-    return _Tiling(columns, groups * _ceil_div(channels, columns), 3 if slides else 1)
+    return _Tiling(columns, groups * ceil_div(channels, columns), 3 if slides else 1)
 
 
 def _segments(call: Call) -> int:
@@ -132,14 +133,10 @@ def _statistics_size(call: Call) -> int:
 
 
 def _splits(steps: int, wanted: int) -> int:
-    split_steps = _ceil_div(steps, max(min(wanted, steps // _MIN_SPLIT_STEPS), 1))
-    return _ceil_div(steps, split_steps)
+    split_steps = ceil_div(steps, max(min(wanted, steps // _MIN_SPLIT_STEPS), 1))
+    return ceil_div(steps, split_steps)
 
 
 def _partial_floats(count: int, size: int) -> int:
     """A lone partial result is the result, and needs no workspace."""
     return count * size if count > 1 else 0
-
-
-def _ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

@@ -16,6 +16,7 @@ STAGES: tuple[Stage, ...] = (
     max_pool,
     max_pool_grad,
 )
+STAGES_BY_NAME = {stage.primitive.name: stage for stage in STAGES}
 
 for _stage in STAGES:
     batching.register(_stage)
@@ -24,6 +25,7 @@ for _stage in STAGES:
 
 __all__ = [
     "STAGES",
+    "STAGES_BY_NAME",
     "Implementation",
     "Options",
     "Stage",

@@ -3,21 +3,22 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused import _lax
 from jax_fused._activation import Activation
-from jax_fused._primitives.norm import (
+from jax_fused._dtypes import sum_dtype
+from jax_fused._primitives.affine import (
     affine_gradients,
-    moments,
+    affine_roles,
+    affine_slots,
+    identity_for,
     moments_gradient,
-    normalise,
-    normalise_backward,
     per_channel_type,
     renamed_affine,
     shift_only,
 )
+from jax_fused._primitives.norm import moments, normalise, normalise_backward
 from jax_fused._primitives.stage import (
     Arrays,
     ArrayType,
@@ -25,12 +26,9 @@ from jax_fused._primitives.stage import (
     Options,
     Role,
     Stage,
-    affine_roles,
-    affine_slots,
     pick,
     window_attributes,
 )
-from jax_fused._unit import sum_dtype
 
 _INPUT_NORM = affine_slots("x_")
 
@@ -106,7 +104,7 @@ class _ConvForward(_Convolution):
         epilogue = pick(operands, *affine_slots(), "residual")
         if epilogue or options.activation is not Activation.NONE:
             y = values["y"]
-            affine = shift_only(operands["offset"]) if "offset" in operands else _identity(y)
+            affine = shift_only(operands["offset"]) if "offset" in operands else identity_for(y)
             after = _norm_options(options, options.activation)
             values |= normalise({"x": y, **affine, **epilogue}, ["y"], after)
         return values
@@ -249,10 +247,6 @@ def _norm_options(options: Options, activation: Activation = Activation.NONE) ->
     return Options(options.implementation, segments=options.segments, activation=activation)
 
 
-def _identity(tensor: Array) -> Arrays:
-    return shift_only(jnp.zeros((1, tensor.shape[-1]), sum_dtype(tensor.dtype)))
-
-
 def _normalised_x(operands: Arrays, options: Options) -> Array:
     """The input norm prologue, as a pass of its own."""
     if "x_mean" not in operands:
@@ -275,7 +269,7 @@ def _epilogue_backward(saved: Arrays, dy: Array, has_bias: bool, options: Option
     if not results:
         return {"residual": dy}
     # A two-slope activation has the same slope at its output as at its input.
-    operands = {"x": saved["y"] if options.activation else dy, **_identity(dy), "dy": dy}
+    operands = {"x": saved["y"] if options.activation else dy, **identity_for(dy), "dy": dy}
     values = normalise_backward(operands, results, _norm_options(options, options.activation))
     return {"residual": values.get("dx", dy)} | ({"offset": values["sum"]} if has_bias else {})
 

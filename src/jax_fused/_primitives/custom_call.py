@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
-from jax_fused._geometry import Shape
+from jax_fused._geometry import Shape, ceil_div
 from jax_fused._mesh import typed_like
 from jax_fused._primitives.stage import Arrays, ArrayType, Stage
 
@@ -27,7 +27,7 @@ def custom_call(
 ) -> Arrays:
     """Calls `target`. The operands have any replica axis already, and the results gain it."""
     names = [name for name in stage.operand_roles if name in operands]
-    blocks = max(1, -(-int(workspace_bytes) // _WORKSPACE_ALIGNMENT))
+    blocks = max(1, ceil_div(int(workspace_bytes), _WORKSPACE_ALIGNMENT))
     types = [*results.values(), ((blocks * _WORKSPACE_ALIGNMENT,), np.uint8)]
     result_slots = [name for name in stage.result_roles if name not in stage.forwarded]
     masks = {

@@ -9,55 +9,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_fused._activation import Activation
+from jax_fused._dtypes import sum_dtype
+from jax_fused._geometry import ceil_div
 from jax_fused._lax import unit as lax_unit
 from jax_fused._mesh import vary, varying_axes
-from jax_fused._primitives.stage import (
-    Arrays,
-    ArrayType,
-    Names,
-    Options,
-    Role,
-    Stage,
+from jax_fused._primitives.affine import (
+    affine_gradients,
     affine_roles,
     affine_slots,
-    pick,
+    moments_gradient,
+    per_channel_type,
 )
-from jax_fused._unit import count_as, sum_dtype
+from jax_fused._primitives.stage import Arrays, ArrayType, Names, Options, Role, Stage, pick
 
 _RESIDUAL = "residual_"
 _LEAKY_SLOPE = 0.01
-
-
-def per_channel_type(channels: int, dtype: Any, options: Options) -> ArrayType:
-    return (options.segments, channels), sum_dtype(dtype)
-
-
-def renamed_affine(arrays: Mapping[str, Array], old: str, new: str) -> Arrays:
-    """The mean, scale and offset whose slots begin with `old`, in slots that begin with `new`."""
-    pairs = zip(affine_slots(old), affine_slots(new), strict=True)
-    return {to: arrays[name] for name, to in pairs if name in arrays}
-
-
-def shift_only(offset: Array) -> Arrays:
-    return {"mean": jnp.zeros_like(offset), "scale": jnp.ones_like(offset), "offset": offset}
-
-
-def affine_gradients(scale: Array, total: Array, centred: Array, prefix: str = "") -> Arrays:
-    """The gradients of an affine's three slots, from the backward sums."""
-    return dict(zip(affine_slots(prefix), (-scale * total, centred, total), strict=True))
-
-
-def moments_gradient(
-    tensor: Array, mean: Array, mean_cotangent: Array | None, variance_cotangent: Array | None
-) -> Arrays:
-    """The affine of `tensor` that is the gradient reaching it through its moments."""
-    count = count_as(math.prod(tensor.shape[:-1]) // (mean.shape[0] or 1), mean.dtype)
-    zeros = jnp.zeros_like(mean)
-    return {
-        "mean": mean,
-        "scale": zeros if variance_cotangent is None else 2 * variance_cotangent / count,
-        "offset": zeros if mean_cotangent is None else mean_cotangent / count,
-    }
 
 
 class _Moments(Stage):
@@ -109,7 +75,7 @@ class _Normalise(Stage):
 
     def result_types(self, operands: Mapping[str, Any], options: Options) -> dict[str, ArrayType]:
         x = operands["x"]
-        mask_shape = (*x.shape[:-1], -(-x.shape[-1] // 8))
+        mask_shape = (*x.shape[:-1], ceil_div(x.shape[-1], 8))
         return {"y": (x.shape, x.dtype), "mask": (mask_shape, jnp.uint8)}
 
     def attributes(self, options: Options) -> dict[str, Any]:

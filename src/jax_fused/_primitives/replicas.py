@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 
 from jax_fused._geometry import Shape
-from jax_fused._moments import merge_along
+from jax_fused._moments import Moments, merge_table
 from jax_fused._primitives.stage import Arrays, Options, Role, Stage
 
 
@@ -81,10 +81,8 @@ class Split:
         return role is Role.SAMPLES or (role is Role.SEGMENTS and self.divides_segments)
 
 
-def _merge_moments(means: Array, variances: Array) -> tuple[Array, Array]:
+def _merge_moments(means: Array, variances: Array) -> Moments:
     # Each replica fills its own row of a table, so one all-reduce gives every device all the rows.
     rows = jnp.stack([means, variances], 1)
     own_row = jnp.eye(len(rows), dtype=bool)[:, :, None, None, None]
-    table = jnp.where(own_row, rows[:, None], 0).sum(0)
-    mean, variance = merge_along(0, table[:, 0], table[:, 1])
-    return mean[0], variance[0]
+    return merge_table(jnp.where(own_row, rows[:, None], 0).sum(0))

@@ -8,16 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jax_fused import _native
+from jax_fused._dtypes import NATIVE_DTYPES, not_native
 from jax_fused._native.call import Call
 from jax_fused._primitives.stage import Implementation, Names, Options, Stage
 
-_NATIVE_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 # As in common/calls.h.
-_MAX_EXTENT = 2**29
-_MAX_COUNT = 2**31 - 1
+MAX_EXTENT = 2**29
+MAX_COUNT = 2**31 - 1
 # Stands in for a symbolic size when choosing a route and a workspace; any choice is correct.
 _TYPICAL_SIZE = 32
 
@@ -56,8 +55,8 @@ def choose_route(call: Call, options: Options, platform: str | None) -> Route:
         return Route("xla")
     if backend is None:
         return Route("xla", "there are kernels only for the cpu and cuda platforms")
-    if dtype not in _NATIVE_TYPES:
-        return Route("xla", f"the kernels take float32, bfloat16 and float16, not {dtype}")
+    if dtype not in NATIVE_DTYPES:
+        return Route("xla", not_native(dtype))
     if excess := _beyond_limits(call, options):
         return Route("xla", excess, is_surprising=True)
     if not call.stage.startswith("conv") or options.implementation == "native":
@@ -88,9 +87,9 @@ def _beyond_limits(call: Call, options: Options) -> str | None:
         sizes += [*geometry.input, *geometry.padded, *geometry.strides, *geometry.dilation, *pads]
         counts += [geometry.taps]
         counts += [arrays[name].size for name in ("kernel", "dkernel") if name in arrays]
-    if any(isinstance(size, int) and size > _MAX_EXTENT for size in sizes):
+    if any(isinstance(size, int) and size > MAX_EXTENT for size in sizes):
         return "an axis, stride, dilation or padding is over the kernels' limit of 2**29"
-    if max(counts) > _MAX_COUNT:
+    if max(counts) > MAX_COUNT:
         return "a tensor has 2**31 pixels or more, or a window or kernel that many elements"
     return None
 

@@ -160,15 +160,6 @@ class Stage(abc.ABC):
         )
 
 
-def affine_slots(prefix: str = "") -> Names:
-    """The three slots of `(v - mean) * scale + offset`."""
-    return f"{prefix}mean", f"{prefix}scale", f"{prefix}offset"
-
-
-def affine_roles(prefix: str = "") -> dict[str, Role]:
-    return dict.fromkeys(affine_slots(prefix), Role.SEGMENTS)
-
-
 def pick(arrays: Mapping[str, Array], *names: str) -> Arrays:
     """Those of `names` that are present."""
     return {name: arrays[name] for name in names if name in arrays}

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 import jax_fused as jf
 from jax_fused._arguments import options
-from jax_fused._geometry import Shape, dilated
+from jax_fused._geometry import Shape, ceil_div, dilated
 
 _PAD_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
@@ -92,10 +92,10 @@ class Layer:
         return self._batched(residual)
 
     def instance_norm(self, residual: Array | None, epsilon: float) -> Array:
-        kernel, bias, scale, offset, _ = vars(self.weights).values()
-        z = self.residual(residual)
+        weights, z = self.weights, self.residual(residual)
+        arrays = weights.kernel, weights.scale, weights.offset
         y = jf.conv_instance_norm(
-            self.x, kernel, scale, offset, bias=bias, residual=z, epsilon=epsilon, **self.options
+            self.x, *arrays, bias=weights.bias, residual=z, epsilon=epsilon, **self.options
         )
         return self._unbatched(y)
 
@@ -124,7 +124,7 @@ class Layer:
         """Several strides can give the result's shape; the convolution's own keep `z` aligned."""
         output = self.output_shape()[-self.rank - 1 : -1]
         return [
-            own if -(-before // own) == after else -(-before // after)
+            own if ceil_div(before, own) == after else ceil_div(before, after)
             for before, after, own in zip(
                 z.shape[1:-1], output, self.options["strides"], strict=True
             )

@@ -8,32 +8,32 @@ from jax_fused._primitives import conv_forward, moments, normalise
 
 
 @dataclasses.dataclass
-class Unit:
+class Layer:
     """A convolution, a pool or a norm, with what is applied to its result."""
 
     parts: list[str]
     calls: list[Call]
 
 
-def find_units(graph: Graph) -> list[Unit]:
-    units: list[Unit] = []
-    unfinished: dict[Value, Unit] = {}
+def find_layers(graph: Graph) -> list[Layer]:
+    layers: list[Layer] = []
+    unfinished: dict[Value, Layer] = {}
     for call in graph.nodes():
         if not isinstance(call, Call):
             continue
         follows = call.stage in (moments, normalise)
-        unit = unfinished.get(call.operands["x"]) if follows else None
-        if unit is None:
-            units.append(unit := Unit([], []))
-        unit.calls.append(call)
-        _extend(unit.parts, call)
+        layer = unfinished.get(call.operands["x"]) if follows else None
+        if layer is None:
+            layers.append(layer := Layer([], []))
+        layer.calls.append(call)
+        _extend(layer.parts, call)
         if call.stage is normalise:
             unfinished.pop(call.operands["x"], None)
         elif call.stage is moments:
-            unfinished[call.operands["x"]] = unit
+            unfinished[call.operands["x"]] = layer
         elif call.stage.name.startswith("conv") and not call.options.activation:
-            unfinished |= dict.fromkeys(call.results.values(), unit)
-    return units
+            unfinished |= dict.fromkeys(call.results.values(), layer)
+    return layers
 
 
 def _extend(parts: list[str], call: Call) -> None:

@@ -1,0 +1,1 @@
+"""What stands behind `jax_fused.linen` and `jax_fused.nnx`."""

@@ -1,0 +1,105 @@
+"""A user's function as a program of its arrays alone: traced, rewritten and compiled."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_fused._fuse.graph import Graph
+from jax_fused._fuse.rewriting import Rewriter
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree less its arrays. Each other leaf has its type beside it, since `1 == True`."""
+
+    structure: Any
+    leaves: tuple[tuple[type, Any] | None, ...]
+
+    @classmethod
+    def split(cls, tree: Any, stand_ins: tuple[type, ...] = ()) -> tuple[list[Any], "Skeleton"]:
+        leaves, structure = jax.tree.flatten(tree)
+        others = tuple(
+            None if _is_array(leaf) or isinstance(leaf, stand_ins) else (type(leaf), leaf)
+            for leaf in leaves
+        )
+        arrays = [leaf for leaf, other in zip(leaves, others, strict=True) if other is None]
+        return arrays, cls(structure, others)
+
+    def join(self, arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.structure.unflatten(
+            leaf[1] if leaf else next(remaining) for leaf in self.leaves
+        )
+
+    def is_hashable(self) -> bool:
+        try:
+            hash(self)
+        except TypeError:
+            return False
+        return True
+
+
+class Program:
+    """A function with everything fixed but its arrays, which include any in the function itself."""
+
+    def __init__(self, skeleton: Skeleton, rewriter: Rewriter) -> None:
+        self._skeleton, self._rewriter = skeleton, rewriter
+        self._donated: tuple[int, ...] = ()
+        self._jitted: Any = None
+
+    def __call__(self, arrays: Sequence[Any]) -> Any:
+        if self._jitted is None:
+            jitted = jax.jit(self.fused)
+            jitted.trace(*arrays)
+            # Only the outermost `jit` donates, so ours takes over from the user's.
+            self._jitted = (
+                jax.jit(self.fused, donate_argnums=self._donated) if self._donated else jitted
+            )
+        results, skeleton = self._jitted(*arrays)
+        return skeleton.join(results)
+
+    def fused(self, *arrays: Any) -> tuple[list[Any], Skeleton]:
+        jaxpr, (_, skeleton) = jax.make_jaxpr(self._original, return_shape=True)(*arrays)
+        self._donated = _donated_arguments(jaxpr.jaxpr)
+        return self._rewriter.run(Graph(jaxpr), arrays), skeleton
+
+    def _original(self, *arrays: Any) -> tuple[list[Any], Skeleton]:
+        fun, args, kwargs = call = self._skeleton.join(arrays)
+        variables = _nnx_variables(call)
+        before = jax.tree.leaves(variables)
+        results, skeleton = Skeleton.split(fun(*args, **kwargs))
+        if set(map(id, jax.tree.leaves(variables))) - set(map(id, (*before, *results))):
+            raise TypeError(
+                "this function updates a Flax NNX module, and jax_fused.fuse would lose the "
+                "update; use jax_fused.nnx.fuse"
+            )
+        return results, skeleton
+
+
+def _nnx_variables(tree: Any) -> list[Any]:
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+    return list(filter(is_variable, jax.tree.leaves(tree, is_leaf=is_variable)))
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | jax.core.Tracer | jax.Ref | np.inexact)
+
+
+def _donated_arguments(jaxpr: Any) -> tuple[int, ...]:
+    donated = {
+        id(variable)
+        for equation in jaxpr.eqns
+        if equation.primitive.name == "jit"
+        for variable, gives in zip(equation.invars, equation.params["donated_invars"], strict=True)
+        if gives
+    }
+    return tuple(index for index, variable in enumerate(jaxpr.invars) if id(variable) in donated)
