@@ -1,14 +1,12 @@
-"""Assertions about accuracy and about compiled programs."""
-
-import re
+"""Assertions about accuracy, on the back end under test."""
 
 import jax
 
 from jax_fused import _native
 from jax_fused._check import accuracy
-from jax_fused._check.accuracy import DTYPES, float64, in_float64, normal, relative_error
+from jax_fused._check.accuracy import float64, in_float64, normal, relative_error
 
-__all__ = ["DTYPES", "float64", "in_float64", "normal", "relative_error"]
+__all__ = ["float64", "in_float64", "normal", "relative_error"]
 
 
 def platform():
@@ -35,21 +33,3 @@ def assert_matches_reference(function, arrays, activation=None, exact=False):
     limit = tolerance(arrays[0].dtype, exact)
     errors = accuracy.native_errors(function, arrays, activation)
     assert max(errors.values()) <= limit, errors
-
-
-def compiled_text(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile().as_text()
-
-
-def native_calls(text):
-    """The stage of each of this package's custom calls in compiled HLO, in order."""
-    return re.findall(r'custom_call_target="jax_fused_(?:emulated_)?(\w+)_v\d+"', text)
-
-
-def has_xla_convolution(text):
-    return bool(re.search(r' convolution\(|custom_call_target="__(cudnn|onednn)', text))
-
-
-def collectives(text, kind):
-    """How many collectives of a kind, such as "all-reduce", compiled HLO holds."""
-    return len(re.findall(rf" {kind}(-start)?\(", text))

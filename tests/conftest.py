@@ -9,11 +9,13 @@ import pytest
 from jax_fused import _native
 
 BACKENDS = ("cpu", "emulator", "cuda")
+OPT_IN = ("large", "release")  # Markers of tests that run only with the option of that name.
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=BACKENDS, default="cpu", help="the kernels to test")
     parser.addoption("--large", action="store_true", help="also run tests that need about 9 GB")
+    parser.addoption("--release", action="store_true", help="require every CUDA architecture")
 
 
 def pytest_configure(config):
@@ -50,7 +52,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         marker = item.get_closest_marker("backend")
-        if item.get_closest_marker("large") and not config.getoption("large"):
+        if any(item.get_closest_marker(name) and not config.getoption(name) for name in OPT_IN):
             return False
         return marker is None or config.getoption("backend") in marker.args
 

@@ -1,14 +1,11 @@
 """The convolution stages with every prologue and statistic in use."""
 
-import dataclasses
-
 import jax.numpy as jnp
+import pytest
 
-from jax_fused import _native
 from jax_fused import _primitives as stages
 from jax_fused._activation import Activation
 from jax_fused._primitives.stage import Options
-from tests.accuracy import platform
 from tests.stages import check_stage, random_operands, run_stage
 
 # Each stage's operand slots, with the gathered tensor first, and its results.
@@ -18,6 +15,7 @@ FUSED = {
     stages.conv_kernel_grad: ("x dy x_* y y_*", ["dkernel"]),
 }
 STAGES = list(FUSED)
+every_stage = pytest.mark.parametrize("stage", STAGES, ids=str)
 
 
 def fused_options(layer, segments=1):
@@ -36,16 +34,3 @@ def run_fused(stage, layer, operands, segments=1):
 def check_fused(stage, layer, *, batch=2, dtype=jnp.bfloat16, segments=1):
     operands = fused_operands(stage, layer, batch, dtype, segments)
     return check_stage(stage, operands, FUSED[stage][1], fused_options(layer, segments))
-
-
-def resize_workspace(monkeypatch, resize):
-    """Gives later calls `resize(size)` bytes. Returns a list that collects the sizes they want."""
-    backend, wanted = _native.backend_for(platform()), []
-
-    def workspace_bytes(call):
-        wanted.append(backend.workspace_bytes(call))
-        return resize(wanted[-1])
-
-    changed = dataclasses.replace(backend, workspace_bytes=workspace_bytes)
-    monkeypatch.setitem(_native._backends, platform(), changed)
-    return wanted

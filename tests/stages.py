@@ -1,16 +1,18 @@
 """Running one stage on the native kernels, against its expansion in float64."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 from jax import lax
 
-from jax_fused import _primitives
-from jax_fused._activation import Activation
+from jax_fused import _native, _primitives
 from jax_fused._geometry import Geometry, dilated
-from jax_fused._primitives.stage import Options, Role, affine_slots
-from tests.accuracy import assert_close, in_float64, normal, tolerance
+from jax_fused._primitives.affine import affine_slots
+from jax_fused._primitives.stage import Options, Role
+from tests.accuracy import assert_close, in_float64, normal, platform, tolerance
 
 
 def geometry(
@@ -161,5 +163,14 @@ def check_pool(geometry, *, batch=2, dtype=jnp.float32, seed=0):
     check_stage(_primitives.max_pool_grad, {"dy": dy, "argmax": pooled["argmax"]}, ["dx"], options)
 
 
-ACTIVATIONS = tuple(Activation)
-MASKED_ACTIVATIONS = tuple(kind for kind in Activation if kind.has_two_slopes)
+def resize_workspace(monkeypatch, resize):
+    """Gives later calls `resize(size)` bytes. Returns a list that collects the sizes they want."""
+    backend, wanted = _native.backend_for(platform()), []
+
+    def workspace_bytes(call):
+        wanted.append(backend.workspace_bytes(call))
+        return resize(wanted[-1])
+
+    changed = dataclasses.replace(backend, workspace_bytes=workspace_bytes)
+    monkeypatch.setitem(_native._backends, platform(), changed)
+    return wanted

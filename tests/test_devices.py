@@ -15,12 +15,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fused as jf
-from jax_fused._check.cases import OPERATIONS
-from tests.accuracy import assert_close, collectives, has_xla_convolution, native_calls, normal
+from tests.accuracy import assert_close, normal
+from tests.compiled import collectives, has_xla_convolution, native_calls
+from tests.operations import CASES, every_operation
 
 pytestmark = [pytest.mark.backend("cpu"), pytest.mark.usefixtures("exact_products")]
-every_operation = pytest.mark.parametrize("case", OPERATIONS, ids=lambda case: case.name)
-CASES = {case.name: case for case in OPERATIONS}
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_modes = pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 

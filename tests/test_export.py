@@ -12,12 +12,11 @@ from jax import export
 
 import jax_fused as jf
 from jax_fused import _native
-from jax_fused._check.cases import OPERATIONS
 from jax_fused._primitives import STAGES
 from tests import stored_exports
 from tests.accuracy import assert_close, normal, tolerance
+from tests.operations import CASES, every_operation
 
-every_operation = pytest.mark.parametrize("case", OPERATIONS, ids=lambda case: case.name)
 without_cuda_module = pytest.mark.filterwarnings("ignore:jax_fused is falling back")
 
 
@@ -68,7 +67,7 @@ def test_a_platform_without_kernels_gets_lax(case):
 def test_cuda_is_exported_without_a_gpu():
     if failure := _native.backend_for("cuda").failure:
         pytest.skip(failure)
-    case = next(case for case in OPERATIONS if case.name == "conv_bn")
+    case = CASES["conv_bn"]
     module = exported(first_result(case, "native"), case, ["cuda"]).mlir_module()
     assert "@jax_fused_conv_forward_v1" in module and "stablehlo.convolution" not in module
 

@@ -9,7 +9,8 @@ from flax import nnx, serialization
 
 import jax_fused.linen
 import jax_fused.nnx
-from tests.accuracy import assert_close, compiled_text, has_xla_convolution, native_calls, normal
+from tests.accuracy import assert_close, normal
+from tests.compiled import compiled_text, has_xla_convolution, native_calls
 
 pytestmark = pytest.mark.backend("cpu")
 NATIVE = {"implementation": "native"}

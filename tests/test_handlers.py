@@ -9,7 +9,7 @@ import pytest
 
 from jax_fused import _native
 from jax_fused._activation import Activation
-from jax_fused._primitives import STAGES, Options
+from jax_fused._primitives import STAGES, Options, max_pool, max_pool_grad, normalise, routing
 from tests.accuracy import assert_close, platform, tolerance
 from tests.stages import geometry, random_operands
 
@@ -43,12 +43,12 @@ class RawCall:
         return jax.block_until_ready(call(*self.operands, **self.attributes))
 
 
-def valid_call(stage, workspace=1 << 16):
+def valid_call(stage, workspace=1 << 16, seed=0):
     window, slots = CALLS[stage.name]
     activation = Activation.RELU if "normalise" in stage.name else Activation.NONE
     options = Options(geometry=window, segments=2, activation=activation)
-    shapes = (window.input_shape(4), window.output_shape(4)) if window else [(4, 70, 8)] * 2
-    arrays = random_operands(stage, slots, shapes, options, jnp.float32)
+    shapes = (window.input_shape(4), window.output_shape(4)) if window else [(2, 71, 8)] * 2
+    arrays = random_operands(stage, slots, shapes, options, jnp.float32, seed)
     if stage.name == "max_pool_grad":
         arrays["argmax"] = np.full(shapes[1], 4, np.uint8)
     types = stage.result_types(arrays, options)
@@ -123,13 +123,42 @@ def test_any_workspace_gives_the_right_result(stage):
         )
 
 
+@every_stage
+def test_replicas_on_one_device_are_independent(stage):
+    """XLA leaves several on a device when it does not split a call. Masks are then misaligned."""
+    calls = [valid_call(stage, seed=seed) for seed in range(3)]
+
+    def stacked(lists):
+        return [np.concatenate(arrays) for arrays in zip(*lists, strict=True)]
+
+    together = dataclasses.replace(
+        calls[0],
+        operands=stacked(call.operands for call in calls),
+        results=stacked(call.results for call in calls),
+    )
+    expected = stacked(call.run()[:-1] for call in calls)
+    jax.tree.map(np.testing.assert_array_equal, list(together.run()[:-1]), expected)
+
+
+def test_the_handlers_have_the_limit_that_lowering_enforces():
+    def pool(stride):
+        call = valid_call(max_pool)
+        call.results[:2] = [array[:, :, :1, :1] for array in call.results[:2]]
+        call.attributes["strides"] = np.int64([stride, stride])
+        return call.run()[0]
+
+    np.testing.assert_array_equal(pool(routing.MAX_EXTENT), pool(8))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jax_fused: .*strides"):
+        pool(routing.MAX_EXTENT + 1)
+
+
 def test_an_argmax_out_of_range_routes_nothing():
-    call = valid_call(STAGES[-1])
+    call = valid_call(max_pool_grad)
     call.operands[1][...] = np.random.default_rng(0).integers(9, 256, call.operands[1].shape)
     assert not np.any(call.run()[0])
 
 
 def test_poison_marks_what_a_kernel_leaves_unwritten():
-    call = valid_call(next(stage for stage in STAGES if stage.name == "normalise"))
+    call = valid_call(normalise)
     y, _, workspace = call.run()
     assert np.isfinite(y).all() and np.all(workspace == 0xFF)

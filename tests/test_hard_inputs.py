@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_fused as jf
-from tests.accuracy import DTYPES, assert_close, in_float64, normal
+from jax_fused._dtypes import NATIVE_DTYPES
+from tests.accuracy import assert_close, in_float64, normal
 
 X = np.arange(1, 5, dtype=np.float32).reshape(4, 1, 1, 1)
 Y = np.array([-1.341635, -0.447212, 0.447212, 1.341635], np.float32).reshape(X.shape)
@@ -114,7 +115,7 @@ def test_float16_whose_squares_overflow(call, norm):
 
 
 @all_norms
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", NATIVE_DTYPES)
 def test_one_element_per_channel(call, norm, dtype):
     x, dy = normal(0, (2, 1, 1, 1, 8), dtype)
     scale, offset = normal(1, (2, 8))

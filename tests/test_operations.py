@@ -13,20 +13,13 @@ from hypothesis import strategies as st
 
 import jax_fused as jf
 from jax_fused._check.cases import LAYERS, OPERATIONS
-from tests.accuracy import (
-    DTYPES,
-    assert_close,
-    assert_matches_reference,
-    compiled_text,
-    has_xla_convolution,
-    native_calls,
-    normal,
-    tolerance,
-)
+from jax_fused._dtypes import NATIVE_DTYPES
+from tests.accuracy import assert_close, assert_matches_reference, normal, tolerance
+from tests.compiled import compiled_text, has_xla_convolution, native_calls
+from tests.operations import CASES, every_operation
 from tests.stages import geometries
 
 ACTIVATIONS = st.sampled_from(["relu", None, "relu6", "leaky_relu", "silu"])
-every_operation = pytest.mark.parametrize("case", OPERATIONS, ids=lambda case: case.name)
 
 
 class Layer:
@@ -75,7 +68,7 @@ class Layer:
 
 
 def layers(pool=False):
-    dtypes, seeds = st.sampled_from(DTYPES), st.integers(0, 1000)
+    dtypes, seeds = st.sampled_from(NATIVE_DTYPES), st.integers(0, 1000)
     return st.builds(Layer, geometries(pool), st.integers(1, 3), dtypes, st.booleans(), seeds)
 
 
@@ -195,7 +188,7 @@ def test_max_pool_and_its_gradient(layer):
     assert_matches_reference(functools.partial(jf.max_pool_grad, **options), [x, dy], exact=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", NATIVE_DTYPES)
 @pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
 def test_each_kernel_family(case, dtype):
     assert_matches_reference(case.function, case.arrays(dtype), case.activation)
@@ -266,8 +259,7 @@ def test_a_discarded_gradient_is_not_computed(wanted, computed):
 
 
 def test_inference_is_one_call_and_a_projection_one_pass_each_way():
-    cases = {case.name: case for case in OPERATIONS}
-    frozen, unit = cases["conv_bn inference"], cases["resnet_unit"]
+    frozen, unit = CASES["conv_bn inference"], CASES["resnet_unit"]
     assert native_calls(compiled_text(frozen.bound("native"), *frozen.arrays())) == ["conv_forward"]
     gradient = jax.grad(lambda arrays: unit.bound("native")(*arrays)[0].var())
     calls = native_calls(compiled_text(gradient, unit.arrays()))

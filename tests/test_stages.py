@@ -6,16 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_fused import _primitives as stages
-from tests.accuracy import DTYPES
+from jax_fused._activation import Activation
+from jax_fused._dtypes import NATIVE_DTYPES
 from tests.stages import (
-    ACTIVATIONS,
-    MASKED_ACTIVATIONS,
     check_conv,
     check_norm,
     check_pool,
     geometries,
     geometry,
 )
+
+ACTIVATIONS = tuple(Activation)
 
 
 @st.composite
@@ -24,7 +25,7 @@ def batches(draw):
     return {
         "batch": segments * draw(st.sampled_from([1, 2])),
         "segments": segments,
-        "dtype": draw(st.sampled_from(DTYPES)),
+        "dtype": draw(st.sampled_from(NATIVE_DTYPES)),
         "seed": draw(st.integers(0, 1000)),
     }
 
@@ -91,19 +92,19 @@ def test_moments(case):
 
 @given(norm_cases(), st.sampled_from(ACTIVATIONS), RESIDUALS, st.booleans())
 def test_normalise(case, activation, residual, masked):
-    result = "mask" if masked and activation in MASKED_ACTIVATIONS else "y"
+    result = "mask" if masked and activation.has_two_slopes else "y"
     check_norm(stages.normalise, f"x * {residual}", [result], activation=activation, **case)
 
 
 @given(norm_cases(), st.sampled_from(ACTIVATIONS), RESIDUALS, st.booleans(), st.data())
 def test_normalise_backward(case, activation, residual, masked, data):
-    slots = f"x * {residual} dy" + " mask" * (masked and activation in MASKED_ACTIVATIONS)
+    slots = f"x * {residual} dy" + " mask" * (masked and activation.has_two_slopes)
     possible = ["dx", "dresidual", "sum"] + ["residual_centred_sum"] * ("*" in residual)
     results = optional(data, *possible).split() or possible
     check_norm(stages.normalise_backward, slots, results, activation=activation, **case)
 
 
-@given(geometries(pool=True), st.integers(1, 3), st.sampled_from(DTYPES))
+@given(geometries(pool=True), st.integers(1, 3), st.sampled_from(NATIVE_DTYPES))
 def test_max_pool(geometry, batch, dtype):
     check_pool(geometry, batch=batch, dtype=dtype)
 

@@ -12,17 +12,11 @@ from jax import lax
 
 import jax_fused as jf
 from jax_fused._check.cases import OPERATIONS
-from tests.accuracy import (
-    assert_close,
-    compiled_text,
-    float64,
-    has_xla_convolution,
-    native_calls,
-    normal,
-)
+from tests.accuracy import assert_close, float64, normal
+from tests.compiled import compiled_text, has_xla_convolution, native_calls
+from tests.operations import CASES, every_operation
 
 pytestmark = pytest.mark.usefixtures("exact_products")
-every_operation = pytest.mark.parametrize("case", OPERATIONS, ids=lambda case: case.name)
 # These rules are Python, the same for every back end, so the slow emulator takes only a few.
 python_level = pytest.mark.backend("cpu")
 
@@ -262,7 +256,7 @@ def test_vmap_with_an_axis_name_is_batch_norm_of_the_whole():
 )
 def test_linear_transpose(name, linear):
     """Solvers such as GMRES, and `custom_jvp` rules, transpose the operation itself."""
-    case = dataclasses.replace(next(c for c in OPERATIONS if c.name == name), activation=None)
+    case = dataclasses.replace(CASES[name], activation=None)
     arrays = case.arrays()
 
     def transposed(implementation):

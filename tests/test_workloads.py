@@ -1,7 +1,6 @@
-"""Workloads whose right results come from other frameworks. See data/README.md."""
+"""Workloads whose right results come from other frameworks."""
 
 import functools
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ import pytest
 
 import jax_fused as jf
 from tests.accuracy import assert_close, normal, tolerance
+from tests.workloads import DATA, NETWORKS, train
 
-DATA = np.load(pathlib.Path(__file__).parent / "data" / "frameworks.npz")
 FIRST = {"data_format": "channels_first", "implementation": "native"}
 POOL = {"window": 3, "strides": 2, "padding": "SAME", **FIRST}
-NETWORKS = ("conv_bn", "conv_bn_relu", "conv_bn_add_relu")
 
 
 @pytest.fixture(params=["eager", "jit"])
@@ -92,22 +90,6 @@ def network_loss(name, params, stats, x, labels):
     )
     logits = y.mean((2, 3)) @ params["dense"].T + params["bias"]
     return -jax.nn.log_softmax(logits)[jnp.arange(len(x)), labels].mean(), stats
-
-
-def train(loss, compile_, steps, x, labels, kernel, shortcut, dense):
-    """SGD with momentum. Returns the losses, the parameters and the running statistics."""
-    channels = len(kernel)
-    params = {"kernel": kernel, "shortcut": shortcut, "dense": dense, "bias": jnp.zeros(10)}
-    params |= {"scale": jnp.ones(channels), "offset": jnp.zeros(channels)}
-    velocity, stats = jax.tree.map(jnp.zeros_like, params), jf.RunningStats.init(channels)
-    gradient = compile_(jax.value_and_grad(loss, has_aux=True))
-    losses = []
-    for _ in range(steps):
-        (value, stats), gradients = gradient(params, stats, x, labels)
-        velocity = jax.tree.map(lambda v, g: 0.9 * v + g, velocity, gradients)
-        params = jax.tree.map(lambda p, v: p - 0.1 * v, params, velocity)
-        losses.append(value)
-    return np.array(losses), params, stats
 
 
 @pytest.mark.parametrize("name", NETWORKS)

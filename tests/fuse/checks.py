@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
@@ -13,7 +14,9 @@ from tests.accuracy import assert_close, normal, relative_error
 LIMIT = 1e-4
 X, KERNEL = normal(0, (4, 6, 5, 3)), normal(1, (3, 3, 3, 8), scale=0.2)
 SCALE, OFFSET = normal(2, (8,), scale=0.2) + 1, normal(3, (8,), scale=0.2)
+WIDE, SQUARE = normal(4, (4, 6, 5, 8)), normal(5, (3, 3, 8, 8), scale=0.1)
 PIXELS = (0, 1, 2)
+not_emulated = pytest.mark.backend("cpu", "cuda")
 
 
 def fuse(function):

@@ -6,10 +6,21 @@ import pytest
 from jax import lax
 
 import jax_fused as jf
-from tests.accuracy import normal
-from tests.fuse.checks import KERNEL, OFFSET, SCALE, X, batch_norm, check, conv, fuse, stages, unit
+from tests.fuse.checks import (
+    KERNEL,
+    OFFSET,
+    SCALE,
+    SQUARE,
+    WIDE,
+    X,
+    batch_norm,
+    check,
+    conv,
+    fuse,
+    stages,
+    unit,
+)
 
-WIDE, SQUARE = normal(4, (4, 6, 5, 8)), normal(5, (3, 3, 8, 8), scale=0.1)
 CONV = {"x", "kernel", "y"}
 MOMENTS = {"y_mean", "y_variance"}
 AFFINE = {"mean", "scale", "offset"}

@@ -10,18 +10,19 @@ import numpy as np
 import pytest
 
 import jax_fused as jf
-from tests.accuracy import (
-    assert_close,
-    compiled_text,
-    has_xla_convolution,
-    in_float64,
-    native_calls,
-    normal,
-)
+from tests.accuracy import assert_close, in_float64, normal
+from tests.compiled import compiled_text, has_xla_convolution, native_calls
 from tests.fuse import models
-from tests.fuse.checks import LIMIT, assert_agree, check, fuse, patterns, report, with_gradients
-
-not_emulated = pytest.mark.backend("cpu", "cuda")
+from tests.fuse.checks import (
+    LIMIT,
+    assert_agree,
+    check,
+    fuse,
+    not_emulated,
+    patterns,
+    report,
+    with_gradients,
+)
 
 
 def prepared(model, x, train=True):

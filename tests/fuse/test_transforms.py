@@ -9,12 +9,15 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_fused as jf
-from tests.accuracy import assert_close, compiled_text, normal
+from tests.accuracy import assert_close, normal
+from tests.compiled import compiled_text
 from tests.fuse import models
 from tests.fuse.checks import (
     KERNEL,
     LIMIT,
     OFFSET,
+    SQUARE,
+    WIDE,
     X,
     assert_agree,
     check,
@@ -29,7 +32,6 @@ from tests.fuse.checks import (
 )
 
 pytestmark = pytest.mark.backend("cpu")
-WIDE, SQUARE = normal(4, (4, 6, 5, 8)), normal(5, (3, 3, 8, 8), scale=0.1)
 UNIT = "conv+batch_norm+relu"
 
 
@@ -133,6 +135,18 @@ def test_a_linear_program_can_still_be_transposed():
     assert_close(*(jax.linear_transpose(f, WIDE)(y) for f in (fuse(blur), blur)), LIMIT)
     with pytest.raises(TypeError, match="not linear"):
         jax.linear_transpose(fuse(lambda x: jnp.maximum(conv(x, SQUARE), 0)), WIDE)(WIDE)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
+def test_transposing_in_kernels_that_share_a_constant_input(wrap):
+    def branches(x, near, far):
+        return conv(x, near) + conv(x, far, rhs_dilation=(2, 2))
+
+    def transposed(rewrite):
+        both = wrap(rewrite(branches))
+        return jax.linear_transpose(lambda *kernels: both(X, *kernels), KERNEL, KERNEL)(WIDE)
+
+    assert_close(transposed(fuse), transposed(lambda function: function), LIMIT)
 
 
 def test_batches_of_batches():

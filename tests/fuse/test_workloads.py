@@ -10,10 +10,8 @@ from jax import lax
 
 import jax_fused as jf
 from tests.accuracy import assert_close, normal
-from tests.fuse.checks import LIMIT, OFFSET, PIXELS, batch_norm, conv, fuse, patterns
-from tests.test_workloads import DATA, NETWORKS, train
-
-not_emulated = pytest.mark.backend("cpu", "cuda")
+from tests.fuse.checks import LIMIT, OFFSET, PIXELS, batch_norm, conv, fuse, not_emulated, patterns
+from tests.workloads import DATA, NETWORKS, train
 
 
 def conv_channels_first(x, kernel):

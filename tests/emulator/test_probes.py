@@ -121,7 +121,7 @@ def test_counters_on_strided_loads(words, stride, sectors, conflicts):
 @pytest.mark.parametrize(("row_words", "conflicts"), [(4, 0), (16, 4 * 3), (32, 4 * 7), (36, 0)])
 def test_counters_on_async_copies_and_matrix_loads(row_words, conflicts):
     with emulator.record() as launches:
-        run_probe("Matrices4", np.zeros(2048), 128, option=row_words)
+        run_probe("Matrices", np.zeros(2048), 128, option=row_words)
     (launch,) = launches
     assert launch.read == (8192, 8192, 256)
     assert (launch.shared_requests, launch.bank_conflicts) == (16 + 1, conflicts)

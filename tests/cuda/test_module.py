@@ -52,7 +52,7 @@ def test_the_module_holds_the_code_that_it_claims(module, binaries):
     }
 
 
-@pytest.mark.skipif("JAX_FUSED_CUDA_ARCHITECTURES" in os.environ, reason="not a default build")
+@pytest.mark.release
 def test_a_default_build_is_for_every_generation_and_small(module):
     assert {*module.architectures().split()} == {*DEFAULT_CODE.split()}
     assert Path(module.__file__).stat().st_size < 35e6

@@ -6,21 +6,20 @@ import pytest
 
 from jax_fused import _primitives as stages
 from jax_fused._activation import Activation
+from jax_fused._dtypes import NATIVE_DTYPES
 from jax_fused._primitives.stage import Options
-from tests.accuracy import DTYPES
-from tests.fused_conv import FUSED, STAGES, check_fused, fused_operands, resize_workspace, run_fused
-from tests.stages import check_conv, check_stage, geometry, run_stage
+from tests.fused_conv import FUSED, check_fused, every_stage, fused_operands, run_fused
+from tests.stages import check_conv, check_stage, geometry, resize_workspace, run_stage
 
 pytestmark = pytest.mark.backend("emulator", "cuda")
 
-every_stage = pytest.mark.parametrize("stage", STAGES, ids=str)
 every_step_depth = pytest.mark.parametrize(
     "dtype, step", [(jnp.bfloat16, 32), (jnp.float32, 16)], ids=["bfloat16", "float32"]
 )
 
 
 @every_stage
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", NATIVE_DTYPES)
 @pytest.mark.parametrize("channels", [24, 136, 200, 101])
 def test_each_tile_width_with_partial_tiles(stage, dtype, channels):
     layer = geometry((9, 17), (1, 2), (channels, channels))
@@ -145,7 +144,7 @@ def test_a_long_unsplit_kernel_gradient_does_not_drift(groups, dtype, limit, mon
     np.testing.assert_allclose(dkernel, pixels * float(x[0, 0, 0]) ** 2, rtol=limit)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", NATIVE_DTYPES)
 @pytest.mark.parametrize("channels", [(512, 40), (3, 5)], ids=["split", "odd"])
 def test_a_constant_image_gives_the_same_bits_at_every_pixel(dtype, channels):
     layer = geometry((13, 11), 1, channels)

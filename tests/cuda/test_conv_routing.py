@@ -7,8 +7,9 @@ import pytest
 from jax_fused import _primitives as stages
 from jax_fused._native.cuda_routing import keeps_xla_convolution
 from jax_fused._primitives.routing import describe_call
-from tests.accuracy import assert_close, compiled_text, has_xla_convolution, native_calls, tolerance
-from tests.fused_conv import FUSED, STAGES, check_fused, fused_operands, fused_options
+from tests.accuracy import assert_close, tolerance
+from tests.compiled import compiled_text, has_xla_convolution, native_calls
+from tests.fused_conv import FUSED, STAGES, check_fused, every_stage, fused_operands, fused_options
 from tests.stages import geometry
 
 OURS, CUDNN = False, True
@@ -30,7 +31,7 @@ def route(stage, layer, batch, *, fused=True, dtype=jnp.bfloat16):
     return keeps_xla_convolution(describe_call(stage, operands, results, fused_options(layer)))
 
 
-@pytest.mark.parametrize("stage", STAGES, ids=str)
+@every_stage
 @pytest.mark.parametrize(
     "layer, batch, fused, bare",
     [
@@ -64,7 +65,7 @@ def test_highest_precision_matters_only_in_float32():
 
 
 @pytest.mark.backend("emulator", "cuda")
-@pytest.mark.parametrize("stage", STAGES, ids=str)
+@every_stage
 @pytest.mark.parametrize("channels, expected", [(16, OURS), (10, CUDNN)])
 def test_both_routes_give_the_right_result(stage, channels, expected):
     layer = geometry((6, 7), 3, (channels, channels))

@@ -13,14 +13,8 @@ from jax_fused import _native
 from jax_fused import _primitives as stages
 from jax_fused._primitives.stage import Options
 from tests.accuracy import in_float64, relative_error
-from tests.fused_conv import (
-    STAGES,
-    check_fused,
-    fused_operands,
-    resize_workspace,
-    run_fused,
-)
-from tests.stages import geometry, random_operands, run_stage
+from tests.fused_conv import STAGES, check_fused, every_stage, fused_operands, run_fused
+from tests.stages import geometry, random_operands, resize_workspace, run_stage
 
 pytestmark = pytest.mark.backend("cpu")
 
@@ -53,7 +47,7 @@ def assert_same_bits(first, second):
         assert np.asarray(first[name]).tobytes() == np.asarray(second[name]).tobytes(), name
 
 
-@pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.name)
+@every_stage
 @pytest.mark.parametrize("path", PATHS)
 def test_each_path_is_right_with_any_threads_and_workspace(path, stage, module, monkeypatch):
     layer, batch = PATHS[path]
@@ -130,7 +124,7 @@ def run_plain(stage, layer, operands):
     return np.asarray(run_stage(stage, operands, [result], Options(geometry=layer))[result])
 
 
-@pytest.mark.parametrize("stage", STAGES, ids=lambda stage: stage.name)
+@every_stage
 def test_winograd_runs_by_default_and_never_when_exact(stage):
     fast, exact = (geometry((28, 28), 3, (64, 64), exact=exact) for exact in (False, True))
     # Small integers, whose plain products and sums are exact in any order.
@@ -182,7 +176,7 @@ def test_nan_reaches_only_what_depends_on_it(path, stage):
 def run_with_cap(cap, *arguments):
     environment = os.environ | {"JAX_FUSED_CPU_ISA": cap, "JAX_FUSED_EXAMPLES": "2"}
     command = [sys.executable, *arguments]
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     return subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
 
 

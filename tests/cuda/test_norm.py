@@ -1,6 +1,5 @@
 """Every way that the CUDA norm kernels tile a tensor, and hard data for their reductions."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,8 +8,7 @@ from jax_fused import _primitives as stages
 from jax_fused._activation import Activation
 from jax_fused._primitives.stage import Options
 from tests.accuracy import normal
-from tests.fused_conv import resize_workspace
-from tests.stages import check_norm, run_stage
+from tests.stages import check_norm, resize_workspace, run_stage
 
 pytestmark = pytest.mark.backend("emulator", "cuda")
 
@@ -69,19 +67,3 @@ def test_moments_of_hard_data(mean, first_row):
     exact = x.astype(np.float64)
     np.testing.assert_allclose(moments["variance"], exact.var(1), rtol=2e-5)
     assert np.all(abs(moments["mean"] - exact.mean(1)) < 1e-5 * exact.std(1) + 1e-7 * mean)
-
-
-def test_replicas_whose_masks_are_not_aligned():
-    options = Options(segments=1, activation=Activation.RELU)
-    shapes = {"x": (1, 5, 8), "residual": (1, 5, 8)} | dict.fromkeys(
-        ("mean", "scale", "offset"), (1, 8)
-    )
-    operands = {name: normal(i, (3, *shape)) for i, (name, shape) in enumerate(shapes.items())}
-
-    def run(arrays):
-        return run_stage(stages.normalise, arrays, ["mask"], options)
-
-    together = jax.vmap(run)(operands)
-    for replica in range(3):
-        for name, value in run({name: array[replica] for name, array in operands.items()}).items():
-            np.testing.assert_array_equal(together[name][replica], value)

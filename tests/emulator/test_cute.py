@@ -56,15 +56,13 @@ def test_host_mma_has_cutes_layout(layouts, probe, dtype, depth):
     np.testing.assert_array_equal(result.reshape(32, 4), fragments(a @ b.T + c, "c", np.float32))
 
 
-@pytest.mark.parametrize("transposed", ["", "Transposed"])
-@pytest.mark.parametrize("count", [2, 4])
-def test_host_ldmatrix_has_cutes_layout(layouts, count, transposed):
-    probe = f"Matrices{count}{transposed}"
+@pytest.mark.parametrize("probe", ["Matrices", "MatricesTransposed"])
+def test_host_ldmatrix_has_cutes_layout(layouts, probe):
     source, target = (layouts[f"{probe}.{side}"][:, ::16] // 16 for side in ("source", "target"))
-    # Rows are 12 words apart, and lanes whose row is not wanted point at rubbish.
+    # Rows are 12 words apart, with rubbish between them.
     memory = np.full(4096, 0xFFFF, np.uint16)
-    memory[: 8 * count * 24].reshape(-1, 24)[:, :8] = source[: 8 * count]
-    result = run_probe(probe, memory.view(np.uint32), 32 * count, option=12)
+    memory[: 32 * 24].reshape(-1, 24)[:, :8] = source
+    result = run_probe(probe, memory.view(np.uint32), 128, option=12)
     np.testing.assert_array_equal(result.view(np.uint16).reshape(32, -1), target)
 
 
@@ -74,7 +72,7 @@ def test_device_bodies_compile_to_the_same_code_as_cutes(include_options, tmp_pa
     toolkit.run(toolkit.program("nvcc"), *options, SOURCES / "twins.cu", "-o", binary)
     kernels = toolkit.disassemble(binary)
     names = [name.removeprefix("ours_") for name in kernels if name.startswith("ours_")]
-    assert len(names) == 10
+    assert len(names) == 7
     for name in names:
         mnemonic = {"mma": "HMMA", "ldmatrix": "LDSM", "copy": "LDGSTS"}[name.split("_")[0]]
         assert any(mnemonic in instruction for instruction in kernels[f"ours_{name}"])

@@ -6,12 +6,10 @@ import pytest
 
 from jax_fused import _primitives as stages
 from tests import emulator
-from tests.fused_conv import STAGES, check_fused, fused_operands, resize_workspace, run_fused
-from tests.stages import check_conv, geometry
+from tests.fused_conv import check_fused, every_stage, fused_operands, run_fused
+from tests.stages import check_conv, geometry, resize_workspace
 
 pytestmark = pytest.mark.backend("emulator")
-
-every_stage = pytest.mark.parametrize("stage", STAGES, ids=str)
 
 
 def launches_of(stage, layer, batch=2, dtype=jnp.bfloat16):
