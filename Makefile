@@ -3,8 +3,11 @@ PYTHON ?= python3
 OUT ?= out
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+EXTRA := flax
 JAX_FUSED_CUDA ?= $(if $(filter Linux,$(shell uname -s)),ON,OFF)
 export JAX_FUSED_CUDA
+# Compiling for this machine's GPUs alone keeps a rebuild short. Empty means all, as in a release.
+ARCHITECTURES = $(or $(JAX_FUSED_CUDA_ARCHITECTURES),$(shell tools/gpu_architectures.sh))
 
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
@@ -13,12 +16,13 @@ PYTEST_OPTIONS := --quiet --numprocesses $(JOBS) --dist worksteal $(PYTEST_ARGS)
 CXX_SOURCES = $(shell find common cpu cuda tests benchmarks -name '*.h' -o -name '*.c' \
                 -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo build test test-cpu test-emulator test-newest lint format bench gpu-check sanitize \
-        cross-check dist check-dist check-installed clean
+.PHONY: demo build build-for-tests test test-cpu test-emulator test-newest lint format bench \
+        gpu-check sanitize cross-check dist check-dist check-installed clean
 .NOTPARALLEL:
 
 # Without a GPU, the demo has no use for the minutes that the CUDA kernels take to compile.
 demo bench: JAX_FUSED_CUDA := $(if $(HAS_GPU),$(JAX_FUSED_CUDA),OFF)
+demo bench: ARCHITECTURES := $(if $(HAS_GPU),$(ARCHITECTURES))
 
 demo: build $(VENV)/has-demo
 	$(BIN)/python examples/mnist.py
@@ -33,18 +37,24 @@ $(VENV)/has-%: pyproject.toml $(VENV)/pyvenv.cfg
 
 build: $(VENV)/has-build
 	@$(if $(filter ON,$(JAX_FUSED_CUDA)),$(MAKE) --silent $(VENV)/has-cuda)
-	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' \
-	  --editable '.$(if $(HAS_GPU),[cuda13])'
+	$(if $(ARCHITECTURES),JAX_FUSED_CUDA_ARCHITECTURES='$(ARCHITECTURES)') PATH="$(BIN):$$PATH" \
+	  $(PIP) --no-build-isolation --editable '.[$(EXTRA)$(HAS_GPU:yes=,cuda13)]' \
+	  --config-settings 'build-dir=build/{wheel_tag}-$(or $(subst ;,+,$(ARCHITECTURES)),all)'
+
+# The suite reads the machine code of every architecture, and runs the examples.
+build-for-tests: $(VENV)/has-test
+	@$(MAKE) --no-print-directory build ARCHITECTURES='$(JAX_FUSED_CUDA_ARCHITECTURES)' EXTRA=examples
 
 test: test-cpu $(if $(filter ON,$(JAX_FUSED_CUDA)),test-emulator)
 
-test-cpu: build $(VENV)/has-test $(VENV)/has-demo
-	@# Only for its headers, which the tests compare the emulator with.
-	$(if $(filter ON,$(JAX_FUSED_CUDA)),$(PIP) --no-deps nvidia-cutlass==4.2.0.0)
+test-cpu: build-for-tests
 	$(BIN)/python -m pytest $(PYTEST_OPTIONS)
 
-test-emulator: build $(VENV)/has-test
-	$(BIN)/python -m pytest $(PYTEST_OPTIONS) --backend=emulator
+test-emulator: build-for-tests
+	@# Only for its headers, which the tests compare the emulator with.
+	$(PIP) --no-deps nvidia-cutlass==4.2.0.0
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS) --backend=emulator \
+	  $(if $(JAX_FUSED_CUDA_ARCHITECTURES),,--release)
 
 test-newest:
 	tools/test_newest_jax.sh $(PYTEST_OPTIONS)
@@ -71,7 +81,7 @@ sanitize:
 	PYTHON=$(PYTHON) tools/sanitize.sh $(PYTEST_OPTIONS)
 
 cross-check:
-	tests/cpu/check.sh
+	tools/cross_check.sh
 
 dist: $(VENV)/has-release
 	$(BIN)/python -m build

@@ -4,7 +4,7 @@
 # $PYTHON needs jax with CUDA, scikit-build-core, nanobind, pytest, pytest-xdist and hypothesis.
 set -uo pipefail
 logs=$(realpath -m "$1")
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 
 if ! nvidia-smi -L 2>/dev/null; then
@@ -26,8 +26,8 @@ step() {
 }
 
 site=$PWD/build/gpu/site
-architecture=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | head -n 1 | tr -d '. ')
-export JAX_FUSED_CUDA=ON JAX_FUSED_CUDA_ARCHITECTURES=$architecture-real
+JAX_FUSED_CUDA_ARCHITECTURES=$(tools/gpu_architectures.sh)
+export JAX_FUSED_CUDA=ON JAX_FUSED_CUDA_ARCHITECTURES
 export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 export XLA_PYTHON_CLIENT_PREALLOCATE=false
 rm -f "$logs"/{setup,suite,memcheck,racecheck,benchmark}.log

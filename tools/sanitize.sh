@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the CPU kernels' tests under AddressSanitizer and UBSan, and the threading tests under
+# Runs the CPU suite under AddressSanitizer and UBSan, and the threading tests under
 # ThreadSanitizer. Needs GCC on Linux. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -30,6 +30,6 @@ run() {
 export ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0:alloc_dealloc_mismatch=0
 export TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1:suppressions=$PWD/tools/tsan.supp
 
-run address,undefined asan "$@" tests/test_cpu_*.py \
-  tests/test_{concurrency,handlers,hard_inputs,operations,stages,workloads}.py
+# AddressSanitizer holds on to freed memory, which the memory test would take for a leak.
+run address,undefined asan "$@" --ignore tests/test_memory.py
 run thread tsan "$@" tests/test_concurrency.py
