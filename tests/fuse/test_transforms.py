@@ -137,7 +137,9 @@ def test_a_linear_program_can_still_be_transposed():
         jax.linear_transpose(fuse(lambda x: jnp.maximum(conv(x, SQUARE), 0)), WIDE)(WIDE)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"]
+)
 def test_transposing_in_kernels_that_share_a_constant_input(wrap):
     def branches(x, near, far):
         return conv(x, near) + conv(x, far, rhs_dilation=(2, 2))
