@@ -24,7 +24,7 @@ void Partials::Merge(const Context& context) const {
   if (!planes_) return;
   const Kernels& kernels = context.kernels;
   const int64_t blocks = rows_.size() / segments_, vectors = CeilDiv(channels_, kernels.lanes);
-  const double cycles = 20.0 * rows_.size() * vectors;
+  const double cycles = 2.5 * rows_.size() * RoundUp(channels_, kLineFloats);
   ParallelFor(context, segments_ * vectors, cycles, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) {
       const int64_t segment = item / vectors;

@@ -73,6 +73,13 @@ bool HalveLarger(Chunks& inputs, Chunks& outputs) {
   return true;
 }
 
+bool HalvePanel(const Context& context, int64_t tasks, Chunks& columns) {
+  if (2 * tasks > context.threads || columns.size <= kLineFloats) return false;
+  columns.unit = kLineFloats;
+  columns.Halve();
+  return true;
+}
+
 // Half is left for weights and for what is being prefetched, of which kLanewise has neither.
 int64_t BlockBudget(Pairing pairing) {
   return CoreCaches().l2 * (pairing == Pairing::kLanewise ? 7 : 4) / 8;

@@ -40,6 +40,8 @@ class DirectKernelGradient {
     while (TooFewTasks(context, tasks()) && groups_.CanHalve()) groups_.Halve();
     while (TooFewTasks(context, tasks()) && HalveLarger(inputs_, outputs_)) {
     }
+    while (HalvePanel(context, tasks(), lanewise_ ? groups_ : outputs_)) {
+    }
   }
 
   void Run() {

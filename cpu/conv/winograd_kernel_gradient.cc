@@ -29,6 +29,8 @@ class WinogradKernelGradient {
         splits_(problem, blocking_.count(), kLeastSplitPixels, scratch_) {
     while (TooFewTasks(context, tasks()) && HalveLarger(inputs_, outputs_)) {
     }
+    while (HalvePanel(context, tasks(), outputs_)) {
+    }
   }
 
   void Run() {

@@ -95,11 +95,12 @@ def test_instances_of_any_size_use_64_threads(stage, slots, results, shape, modu
     [
         (stages.conv_forward, "x kernel", "y_mean", geometry((48, 48, 48), 3, (32, 32)), 1),
         (stages.conv_kernel_grad, "x dy", "dkernel", geometry((48, 48, 48), 3, (32, 32)), 1),
+        (stages.conv_kernel_grad, "x dy", "dkernel", geometry((160, 160), 1, (32, 64)), 1),
         (stages.conv_forward, "x kernel", "y_mean", geometry((4, 4), 3, (32, 32)), 4096),
         (stages.conv_forward, "x kernel", "y", geometry((56, 56), 3, (128, 128)), 1),
         (stages.conv_forward, "x kernel", "y", geometry((7, 7), 3, (512, 512)), 1),
     ],
-    ids=["huge", "huge-kernel-grad", "tiny", "batch-1-early", "batch-1-late"],
+    ids=["huge", "huge-kernel-grad", "narrow-kernel-grad", "tiny", "batch-1-early", "batch-1-late"],
 )
 def test_convolutions_of_any_size_use_64_threads(stage, slots, result, layer, batch, module):
     shapes = layer.input_shape(batch), layer.output_shape(batch)
