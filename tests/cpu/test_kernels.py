@@ -128,15 +128,15 @@ def run_plain(stage, layer, operands):
 @every_stage
 def test_winograd_runs_by_default_and_never_when_exact(stage):
     fast, exact = (geometry((28, 28), 3, (64, 64), exact=exact) for exact in (False, True))
+    reals = plain_operands(stage, fast, 2)
+    assert 0 < relative_error(run_plain(stage, fast, reals), run_plain(stage, exact, reals)) < 1e-5
+
     # Small integers, whose plain products and sums are exact in any order.
-    operands = {
-        name: np.round(2 * array / array.std())
-        for name, array in plain_operands(stage, fast, 2).items()
-    }
+    operands = {name: np.round(2 * array / array.std()) for name, array in reals.items()}
     result, in_lax = PLAIN[stage][1], Options(geometry=exact, implementation="xla")
     expected = in_float64(lambda arrays: stage(arrays, [result], in_lax), operands)[result]
     np.testing.assert_array_equal(run_plain(stage, exact, operands), expected)
-    assert 0 < relative_error(run_plain(stage, fast, operands), expected) < 1e-5
+    assert relative_error(run_plain(stage, fast, operands), expected) < 1e-5
 
 
 @pytest.mark.parametrize("window", [1, 3])
