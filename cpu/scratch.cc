@@ -12,12 +12,14 @@ namespace jax_fused::cpu {
 namespace {
 
 constexpr int64_t kHugePageBytes = 2 << 20;
+constexpr int64_t kAddressableFloats = int64_t{1} << 55;
 constexpr int64_t kKeptThreadFloats = 8 << 20;  // Only freak shapes need more, and give it back.
 
 std::atomic<int64_t> heap_allocations{0};
 
 // Huge pages spare the TLB, and spread a buffer evenly over the sets of L2.
 std::unique_ptr<float, FreeMemory> Allocate(int64_t floats) {
+  if (floats < 0 || floats > kAddressableFloats) throw std::bad_alloc();
   const int64_t bytes = floats * sizeof(float);
   const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : kLineBytes;
   void* memory = std::aligned_alloc(alignment, RoundUp(bytes, alignment));
