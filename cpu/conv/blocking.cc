@@ -65,19 +65,17 @@ void HalveForThreads(const Context& context, const Convolution& problem, int64_t
   }
 }
 
-bool HalveLarger(Chunks& inputs, Chunks& outputs) {
-  const bool inputs_first = inputs.CanHalve() && inputs.size >= outputs.size;
-  Chunks& chunks = inputs_first || !outputs.CanHalve() ? inputs : outputs;
-  if (!chunks.CanHalve()) return false;
-  chunks.Halve();
-  return true;
-}
-
-bool HalvePanel(const Context& context, int64_t tasks, Chunks& columns) {
-  if (2 * tasks > context.threads || columns.size <= kLineFloats) return false;
-  columns.unit = kLineFloats;
-  columns.Halve();
-  return true;
+void HalveChunksForThreads(const Context& context, const std::function<int64_t()>& tasks,
+                           Chunks& inputs, Chunks& outputs, Chunks& columns) {
+  while (TooFewTasks(context, tasks()) && (inputs.CanHalve() || outputs.CanHalve())) {
+    const bool inputs_first = inputs.CanHalve() && inputs.size >= outputs.size;
+    (inputs_first || !outputs.CanHalve() ? inputs : outputs).Halve();
+  }
+  // Less than a panel leaves registers empty, which pays only if every new task has a thread.
+  while (2 * tasks() <= context.threads && columns.size > kLineFloats) {
+    columns.unit = kLineFloats;
+    columns.Halve();
+  }
 }
 
 // Half is left for weights and for what is being prefetched, of which kLanewise has neither.

@@ -33,12 +33,10 @@ class Blocking {
 void HalveForThreads(const Context& context, const Convolution& problem, int64_t tasks_per_block,
                      Blocking& blocking);
 
-// Halves the larger of a kernel gradient's chunks. Returns false if neither can be halved.
-bool HalveLarger(Chunks& inputs, Chunks& outputs);
-
-// Halves a kernel gradient's columns below a panel, down to a cache line. That leaves registers
-// empty, so it returns false unless every one of twice the `tasks` would have a thread.
-bool HalvePanel(const Context& context, int64_t tasks, Chunks& columns);
+// Halves a kernel gradient's chunks while `tasks()` are too few for the threads. `columns` are the
+// chunks across a product: `outputs`, or a depthwise kernel's groups.
+void HalveChunksForThreads(const Context& context, const std::function<int64_t()>& tasks,
+                           Chunks& inputs, Chunks& outputs, Chunks& columns);
 
 // How many floats of L2 a block's scratch may take.
 int64_t BlockBudget(Pairing pairing);

@@ -38,10 +38,8 @@ class DirectKernelGradient {
         scratch_(problem.workspace),
         splits_(problem, blocking_.count(), kLeastSplitPixels, scratch_) {
     while (TooFewTasks(context, tasks()) && groups_.CanHalve()) groups_.Halve();
-    while (TooFewTasks(context, tasks()) && HalveLarger(inputs_, outputs_)) {
-    }
-    while (HalvePanel(context, tasks(), lanewise_ ? groups_ : outputs_)) {
-    }
+    HalveChunksForThreads(
+        context, [&] { return tasks(); }, inputs_, outputs_, lanewise_ ? groups_ : outputs_);
   }
 
   void Run() {

@@ -27,10 +27,7 @@ class WinogradKernelGradient {
                   [](const Sizes& size) { return Tiles(size) <= kMostTiles; }),
         scratch_(problem.workspace),
         splits_(problem, blocking_.count(), kLeastSplitPixels, scratch_) {
-    while (TooFewTasks(context, tasks()) && HalveLarger(inputs_, outputs_)) {
-    }
-    while (HalvePanel(context, tasks(), outputs_)) {
-    }
+    HalveChunksForThreads(context, [&] { return tasks(); }, inputs_, outputs_, outputs_);
   }
 
   void Run() {
