@@ -13,14 +13,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet
+LOCK := tools/locked.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(LOCK)
 PYTEST_OPTIONS := --quiet --numprocesses $(JOBS) --dist worksteal \
                   $(if $(EXHAUSTIVE),--exhaustive) $(PYTEST_ARGS)
 CXX_SOURCES = $(shell find common cpu cuda tests benchmarks -name '*.h' -o -name '*.c' \
                 -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo build build-for-tests test test-cpu test-emulator install-newest test-newest \
-        lint format bench barriers gpu-check sanitize cross-check dist check-dist check-git \
+        lock lint format bench barriers gpu-check sanitize cross-check dist check-dist check-git \
         check-installed clean
 .NOTPARALLEL:
 
@@ -33,9 +34,9 @@ demo: build $(VENV)/has-demo
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) 'pip>=25.1'
+	$(PIP) --upgrade pip
 
-$(VENV)/has-%: pyproject.toml $(VENV)/pyvenv.cfg
+$(VENV)/has-%: pyproject.toml $(LOCK) $(VENV)/pyvenv.cfg
 	$(PIP) --group $*
 	@touch $@
 
@@ -69,6 +70,12 @@ install-newest:
 test-newest: install-newest
 	tools/newest_jax.sh test $(PYTEST_OPTIONS)
 
+# One set of versions for every supported Python. LOCK_ARGS=--upgrade takes newer ones.
+lock: $(VENV)/has-lock
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+	  pyproject.toml --extra examples --extra cuda13 --output-file $(LOCK) $(LOCK_ARGS) \
+	  $(addprefix --group ,installer lock build cuda demo test oldest lint release)
+
 lint: $(VENV)/has-build $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -81,7 +88,8 @@ format: $(VENV)/has-lint
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 bench: build
-	$(PIP) torch==2.13.0 matplotlib onnx onnxruntime
+	@# Not locked: PyTorch pins CUDA libraries of its own.
+	$(BIN)/python -m pip install --quiet torch==2.13.0 matplotlib onnx onnxruntime
 	$(BIN)/python -m benchmarks --output $(OUT)/bench $(BENCH_ARGS)
 
 gpu-check:

@@ -37,8 +37,9 @@ class Handlers {
                "call that the handler would refuse.");
     module.def("step_names", &StepNames, "The steps that a chain may have.");
     module.def(
-        "set_poison", [](bool enabled) { poison_ = enabled; },
-        "Fills results and workspace with NaN before each call, to expose unwritten elements.");
+        "set_poison", [](bool enabled) { return poison_.exchange(enabled); },
+        "Fills results and workspace with NaN before each call, to expose unwritten elements. "
+        "Returns the previous setting.");
   }
 
  private:

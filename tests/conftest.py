@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from jax_fused import _native
-from tests import sampling
+from tests import clients, sampling
 
 BACKENDS = ("cpu", "emulator", "cuda")
 # Markers of tests that run only with the option of that name.
@@ -36,6 +36,8 @@ def pytest_addoption(parser):
     parser.addoption("--release", action="store_true", help="require every CUDA architecture")
     parser.addoption("--described", action="store_true", help="compile for GPUs; needs jax[cuda13]")
     parser.addoption("--failure-log", help="a file that gets each failure's report at once")
+    parser.addoption("--without", default="", help="client libraries whose tests are left out")
+    parser.addoption("--left-out", help="a folder that gets a list of each one's tests")
 
 
 def pytest_configure(config):
@@ -69,6 +71,8 @@ def pytest_configure(config):
         _native.install("cuda", unmeasured)
     if (path := config.getoption("failure_log")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailureLog(path))
+    if absent := config.getoption("without").split():
+        config.pluginmanager.register(clients.Without(absent, config.getoption("left_out")))
     if module := _native.backend_for(platform).module:
         module.set_poison(True)
 
@@ -102,6 +106,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def backend(request):
     return request.config.getoption("backend")
+
+
+@pytest.fixture
+def nnx():
+    """Imported late, so that the rest of a file is still tested on a jax that breaks NNX."""
+    import jax_fused.nnx
+
+    return jax_fused.nnx.nnx
 
 
 @pytest.fixture

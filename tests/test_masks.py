@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_fused as jf
 import jax_fused.linen
-import jax_fused.nnx
 from tests.accuracy import assert_close, assert_matches_reference, in_float64, normal
 from tests.compiled import collectives, compiled_text, native_calls
 
@@ -329,9 +327,9 @@ def test_linen_layers(layer, norm, options, batch):
 
 
 @python_level
-@pytest.mark.parametrize("layer", [jax_fused.nnx.ConvBN, jax_fused.nnx.ConvInstanceNorm])
-def test_nnx_layers(layer):
-    fused = layer(8, 8, 3, implementation="native", rngs=nnx.Rngs(0))
+@pytest.mark.parametrize("layer", ["ConvBN", "ConvInstanceNorm"])
+def test_nnx_layers(nnx, layer):
+    fused = getattr(jf.nnx, layer)(8, 8, 3, implementation="native", rngs=nnx.Rngs(0))
     plain = nnx.clone(fused)
     expected = nnx.jit(lambda m: m.norm(m.conv(X), mask=LENGTHS))(plain)
     assert_close(nnx.jit(lambda m: m(X, mask=LENGTHS))(fused), expected, 1e-5)

@@ -7,5 +7,6 @@ checkout=$(cd "$(dirname "$0")/.." && pwd)
 venv=$(mktemp -d)
 trap 'rm -rf "$venv"' EXIT
 "$1" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet "$2" flax mlxtend optax
+"$venv/bin/python" -m pip install --quiet --constraint "$checkout/tools/locked.txt" \
+  "$2" flax mlxtend optax
 make --directory "$venv" --file "$checkout/Makefile" check-installed PYTHON="$venv/bin/python"

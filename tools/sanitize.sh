@@ -7,8 +7,8 @@ cd "$(dirname "$0")/.."
 venv=$PWD/build/venv-sanitize
 "${PYTHON:-python3}" -m venv "$venv"
 export PATH=$venv/bin:$PATH JAX_FUSED_CUDA=OFF
-python -m pip install --quiet 'pip>=25.1'
-python -m pip install --quiet --group build --group test
+python -m pip install --quiet --constraint tools/locked.txt --upgrade pip
+python -m pip install --quiet --constraint tools/locked.txt --group build --group test
 
 # run SANITIZERS RUNTIME PYTEST_ARGUMENTS...
 run() {

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_fused as jf
 from jax_fused import _native
@@ -48,7 +47,7 @@ def test_tracing_happens_when_jit_would_trace():
     assert len(seen) == len(set(seen)) == 4
 
 
-def test_an_unhashable_argument_is_read_afresh():
+def test_an_unhashable_argument_is_read_afresh(nnx):
     @dataclasses.dataclass
     class Settings:
         factor: float
@@ -59,7 +58,7 @@ def test_an_unhashable_argument_is_read_afresh():
     assert model(np.float32(1), settings) == 3
 
 
-def test_a_module_is_read_afresh():
+def test_a_module_is_read_afresh(nnx):
     module = nnx.Conv(3, 8, (3, 3), rngs=nnx.Rngs(0))
     model = fuse(module)
     before = model(X)
@@ -67,13 +66,13 @@ def test_a_module_is_read_afresh():
     assert_close(model(X), before + 1, LIMIT)
 
 
-def test_updating_an_argument_is_refused():
+def test_updating_an_argument_is_refused(nnx):
     module = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     with pytest.raises(TypeError, match=r"jax_fused\.nnx\.fuse"):
         fuse(lambda module, x: module(x))(module, X)
 
 
-def test_updating_an_argument_and_returning_it():
+def test_updating_an_argument_and_returning_it(nnx):
     @fuse
     def step(module, batch):
         batch["x"] = module(batch["x"])

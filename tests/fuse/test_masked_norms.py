@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_fused as jf
-import jax_fused.nnx
 from tests.accuracy import assert_close, in_float64, normal
 from tests.fuse.checks import (
     KERNEL,
@@ -82,20 +80,17 @@ def test_linen(kind, use_fast_variance):
 
 @not_emulated
 @pytest.mark.parametrize(
-    ("kind", "make"),
-    [
-        ("batch", functools.partial(nnx.BatchNorm, use_fast_variance=False)),
-        ("instance", nnx.InstanceNorm),
-        ("group", functools.partial(nnx.GroupNorm, num_groups=4)),
-    ],
+    ("kind", "options"),
+    [("batch", {"use_fast_variance": False}), ("instance", {}), ("group", {"num_groups": 4})],
 )
-def test_nnx(kind, make):
+def test_nnx(nnx, kind, options):
     def call(norm, y):
         return norm(y, mask=up_to(HEIGHTS))
 
-    fused, plain = (make(8, rngs=nnx.Rngs(0)) for _ in range(2))
+    make = getattr(nnx, f"{kind.title()}Norm")
+    fused, plain = (make(8, rngs=nnx.Rngs(0), **options) for _ in range(2))
     assert patterns(lambda y: call(nnx.clone(plain), y), WIDE) == [f"masked_{kind}_norm"]
-    actual = nnx.jit(jax_fused.nnx.fuse(call, implementation="native"))(fused, WIDE)
+    actual = nnx.jit(jf.nnx.fuse(call, implementation="native"))(fused, WIDE)
     assert_close((actual, nnx.state(fused)), (nnx.jit(call)(plain, WIDE), nnx.state(plain)), 1e-5)
 
 

@@ -18,18 +18,29 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
-import jax_fused.nnx
+import jax_fused as jf
 from tests.accuracy import assert_close
 from tests.fuse.checks import KERNEL, LIMIT, X, fuse, unit
 
 pytestmark = [pytest.mark.backend("cpu"), pytest.mark.filterwarnings("error:jax_fused")]
 ONE = np.float32(1)
-either_fuse = pytest.mark.parametrize(
-    "fuse", [fuse, functools.partial(jax_fused.nnx.fuse, implementation="native")], ids=["", "nnx"]
-)
+
+
+def nnx_fuse(function):
+    import jax_fused.nnx
+
+    return jax_fused.nnx.fuse(function, implementation="native")
+
+
+def nnx_norm():
+    from flax import nnx
+
+    return nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+
+
+either_fuse = pytest.mark.parametrize("fuse", [fuse, nnx_fuse], ids=["", "nnx"])
 
 
 class Plain:
@@ -133,9 +144,9 @@ def test_a_changed_array_or_class_attribute_is_seen():
         assert model(ONE, plain) == 10
 
 
-def test_a_plain_object_in_an_nnx_module_is_seen():
+def test_a_plain_object_in_an_nnx_module_is_seen(nnx):
     module = nnx.Sequential(plain := Plain())
-    models = fuse(module), jax_fused.nnx.fuse(module, implementation="native")
+    models = fuse(module), nnx_fuse(module)
     assert [model(ONE) for model in models] == [1, 1]
     plain.factor = 5
     assert [model(ONE) for model in models] == [5, 5]
@@ -176,7 +187,7 @@ def test_the_sign_of_zero_is_seen(wrap):
         lambda: slice(1, 2),
         lambda: functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
         lambda: nn.Conv(4, (3,)),
-        lambda: nnx.BatchNorm(4, rngs=nnx.Rngs(0)),
+        nnx_norm,
         lambda: eqx.nn.Conv1d(2, 2, 3, key=jax.random.key(0)),
         lambda: jax.make_mesh((2,), ("data",)),
     ],
@@ -189,11 +200,11 @@ def test_an_equal_argument_made_afresh_costs_no_trace(fuse, make):
     assert len(traces) == 1
 
 
-def test_models_are_traced_once(monkeypatch):
+def test_models_are_traced_once(nnx, monkeypatch):
     make_jaxpr, traces = counting(jax.make_jaxpr)
     linen, module = nn.Conv(4, (1, 1)), nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     variables = linen.init(jax.random.key(0), X)
-    calls = functools.partial(fuse(linen.apply), variables), jax_fused.nnx.fuse(module)
+    calls = functools.partial(fuse(linen.apply), variables), jf.nnx.fuse(module)
     for call in calls:
         call(X)
     monkeypatch.setattr(jax, "make_jaxpr", make_jaxpr)
@@ -291,8 +302,8 @@ def test_a_decorated_method_binds_and_pickles():
     assert pickle.loads(pickle.dumps(WithMethod(5).apply))(ONE) == 5
 
 
-def test_pickling_keeps_the_implementation_and_a_modules_state():
-    model = jax_fused.nnx.fuse(nnx.Conv(3, 4, (1, 1), rngs=nnx.Rngs(0)), implementation="xla")
+def test_pickling_keeps_the_implementation_and_a_modules_state(nnx):
+    model = jf.nnx.fuse(nnx.Conv(3, 4, (1, 1), rngs=nnx.Rngs(0)), implementation="xla")
     again = cloudpickle.loads(cloudpickle.dumps(model))
     assert_close(again(X), model(X), LIMIT)
     assert "jax_fused" not in jax.jit(again).lower(X).as_text()

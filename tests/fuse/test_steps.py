@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jax_fused as jf
 import jax_fused.linen
-import jax_fused.nnx
 from jax_fused._dtypes import NATIVE_DTYPES
 from jax_fused._steps import ACTIVATIONS
 from tests.accuracy import assert_close, in_float64, normal, tolerance
@@ -290,7 +288,7 @@ def test_any_other_callable_is_applied_by_xla_in_the_users_layout():
     assert_close(y, jax.nn.softmax(conv(X, KERNEL)).transpose(0, 3, 1, 2), 1e-5)
 
 
-def test_flax_layers_take_a_module_as_their_activation():
+def test_flax_layers_take_a_module_as_their_activation(nnx):
     layer = jax_fused.linen.ConvInstanceNorm(
         8, (3, 3), activation=nn.PReLU(), implementation="native"
     )
@@ -301,6 +299,6 @@ def test_flax_layers_take_a_module_as_their_activation():
     assert_close(*(with_gradients(m.apply)(variables, X)[0] for m in (layer, plain)), 1e-5)
 
     options = {"activation": nnx.PReLU(), "implementation": "native", "rngs": nnx.Rngs(0)}
-    module = jax_fused.nnx.ConvInstanceNorm(3, 8, (3, 3), **options)
+    module = jf.nnx.ConvInstanceNorm(3, 8, (3, 3), **options)
     gradients = nnx.grad(lambda module: module(X).sum())(module)
     assert gradients["activation"]["negative_slope"][...] < 0

@@ -96,9 +96,7 @@ def test_donated_static_and_keyword_arguments():
 
 
 @on_cpu
-def test_a_step_that_changes_its_arguments_changes_copies():
-    nnx = pytest.importorskip("flax.nnx")
-
+def test_a_step_that_changes_its_arguments_changes_copies(nnx):
     class Model(nnx.Module):
         def __init__(self):
             self.norm = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
