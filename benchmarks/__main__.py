@@ -72,7 +72,6 @@ def main(arguments: argparse.Namespace) -> int:
     for section, found in outcomes:
         _progress(f"{section.name}:")
         waiting = [index for index, outcome in enumerate(found) if outcome.failure == _NOT_RUN]
-        section.prepare([section.rows[index] for index in waiting])
         seconds = section.seconds if arguments.seconds is None else arguments.seconds
         for index in waiting:
             if time.monotonic() < deadline:

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from jax_fused._bench import programs
 from jax_fused._bench.timing import Contender
 from jax_fused._bench.workload import Data, Workload
@@ -30,7 +32,6 @@ class Section:
     rows: Sequence[Row]
     ratios: Sequence[tuple[str, str]] = ((LAX, OURS), (PYTORCH, OURS))  # Of times.
     seconds: float = 0.8  # Of timing for each row; three rounds may take longer.
-    prepare: Callable[[Sequence[Row]], None] = lambda rows: None  # Given the rows that will run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,8 @@ class Settings:
 
             pytorch.release_memory()
             found |= pytorch.contenders(workload, data)
-        if ONNX_RUNTIME in self.rivals and workload.task == "inference":
+        is_cpu = jax.default_backend() == "cpu"  # That is where it runs.
+        if ONNX_RUNTIME in self.rivals and workload.task == "inference" and is_cpu:
             from benchmarks import onnx_runtime
 
             found[ONNX_RUNTIME] = onnx_runtime.contender(workload, data)

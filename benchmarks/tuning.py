@@ -13,12 +13,13 @@ import time
 from typing import Any
 from unittest import mock
 
+import jax
+
 import jax_fused as jf
 from benchmarks.rows import LAX, Contenders, Row, Section, Settings
 from jax_fused._bench import cases, programs
 from jax_fused._bench.networks import Operations, Recipe
 from jax_fused._bench.workload import Workload
-from jax_fused._tuning import race
 
 NATIVE, TUNED = "native", "tuned"
 
@@ -70,16 +71,12 @@ def _tune(network: str) -> None:
     workload = cases.NETWORKS[network]
     arguments = programs.device_arguments(workload, workload.data())
     start = time.perf_counter()
-    stopwatch, timings = race.stopwatch, []
-
-    def counted(name: str, *others: Any) -> float:
-        timings.append(name)
-        return stopwatch(name, *others)
-
-    with mock.patch.object(race, "stopwatch", counted):
-        tuning = jf.tune(programs.program(workload, "fuse"), arguments)
+    events: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    tuning = jf.tune(programs.program(workload, "fuse"), arguments)
+    compilations = sum(name.endswith("backend_compile_duration") for name in events)
     print(
-        f"{len(tuning.layers)} layers, {len(timings)} timings, "
+        f"{len(tuning.layers)} layers, {compilations} compilations, "
         f"{time.perf_counter() - start:.0f} s. {str(tuning).splitlines()[-1]}",
         flush=True,
     )

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from jax_fused import _info
 from jax_fused._bench import command as bench
 from jax_fused._check import command as check
+from jax_fused._report import command as report
 
 _COMMANDS = {
     "info": (_info, "print versions, kernels, devices and any load failure"),
     "check": (check, "compare every kernel family with the reference on this machine's devices"),
     "bench": (bench, "time a layer or a network beside XLA"),
+    "report": (report, "check and time the kernels for five minutes, and write a file to send"),
 }
 
 

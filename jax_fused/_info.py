@@ -16,8 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    rows = {
-        "jax_fused": f"{jax_fused.__version__} in {jax_fused.__path__[0]}",
+    rows = facts()
+    rows["jax_fused"] += f" in {jax_fused.__path__[0]}"
+    for name, value in rows.items():
+        print(f"{name:13} {value}")
+    return 0
+
+
+def facts() -> dict[str, str]:
+    return {
+        "jax_fused": jax_fused.__version__,
         **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
         "python": platform.python_version(),
         "system": platform.platform(),
@@ -25,9 +33,6 @@ def run(arguments: argparse.Namespace) -> int:
         "cuda kernels": _kernels("cuda"),
         "devices": _devices(),
     }
-    for name, value in rows.items():
-        print(f"{name:13} {value}")
-    return 0
 
 
 def _kernels(platform_name: str) -> str:

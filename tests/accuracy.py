@@ -3,8 +3,9 @@
 import jax
 
 from jax_fused import _dtypes, _native
-from jax_fused._check import accuracy
-from jax_fused._check.accuracy import float64, normal, relative_error
+from jax_fused._check.cases import normal
+from tests import errors
+from tests.errors import float64, relative_error
 
 __all__ = ["float64", "in_float64", "normal", "relative_error"]
 
@@ -19,7 +20,7 @@ def in_float64(function, *arguments):
     is_small = sum(array.size for array in jax.tree.leaves(arguments)) < _ELEMENTS_WORTH_OPTIMISING
     jax.config.update(option, was_disabled and is_small)
     try:
-        return accuracy.in_float64(function, *arguments)
+        return errors.in_float64(function, *arguments)
     finally:
         jax.config.update(option, was_disabled)
 
@@ -46,5 +47,5 @@ def assert_close(actual, expected, limit, floor=0.0):
 def assert_matches_reference(function, arrays, activation=None, exact=False):
     """Native values and gradients against the float64 reference."""
     limit = tolerance(arrays[0].dtype, exact)
-    errors = accuracy.native_errors(function, arrays, activation)
-    assert max(errors.values()) <= limit, errors
+    found = errors.native_errors(function, arrays, activation)
+    assert max(found.values()) <= limit, found

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pathlib
 import tempfile
 
 import hypothesis
@@ -28,6 +29,28 @@ class FailureLog:
                 print(f"FAILED {report.nodeid}\n{report.longreprtext}\n", file=log)
 
 
+@dataclasses.dataclass(frozen=True)
+class PassedLog:
+    """Notes each test that needs no second run, so that a run that is stopped can carry on."""
+
+    path: str
+    label: str
+    is_writer: bool
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items):
+        yield  # So that any sample is the same as in the first run.
+        passed = set(pathlib.Path(self.path).read_text(encoding="utf-8").splitlines())
+        for item in items:
+            if f"{self.label} {item.nodeid}" in passed:
+                item.add_marker(pytest.mark.skip(reason="passed earlier"))
+
+    def pytest_runtest_logreport(self, report):
+        if self.is_writer and report.when == "call" and report.passed:
+            with open(self.path, "a", encoding="utf-8") as log:
+                print(self.label, report.nodeid, file=log)
+
+
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=BACKENDS, default="cpu", help="the kernels to test")
     parser.addoption("--exhaustive", action="store_true", help="every case, not a sample")
@@ -36,6 +59,8 @@ def pytest_addoption(parser):
     parser.addoption("--release", action="store_true", help="require every CUDA architecture")
     parser.addoption("--described", action="store_true", help="compile for GPUs; needs jax[cuda13]")
     parser.addoption("--failure-log", help="a file that gets each failure's report at once")
+    parser.addoption("--passed-log", help="a file of tests that have passed, to skip and add to")
+    parser.addoption("--passed-label", help="what this run's lines in that file start with")
     parser.addoption("--without", default="", help="client libraries whose tests are left out")
     parser.addoption("--left-out", help="a folder that gets a list of each one's tests")
 
@@ -69,8 +94,11 @@ def pytest_configure(config):
         # The suite is there to test the kernels, faster or not. tests/tuning turns this back on.
         unmeasured = dataclasses.replace(_native.backend_for("cuda"), is_measured_by_default=False)
         _native.install("cuda", unmeasured)
-    if (path := config.getoption("failure_log")) and not hasattr(config, "workerinput"):
+    is_main = not hasattr(config, "workerinput")
+    if (path := config.getoption("failure_log")) and is_main:
         config.pluginmanager.register(FailureLog(path))
+    if path := config.getoption("passed_log"):
+        config.pluginmanager.register(PassedLog(path, config.getoption("passed_label"), is_main))
     if absent := config.getoption("without").split():
         config.pluginmanager.register(clients.Without(absent, config.getoption("left_out")))
     if module := _native.backend_for(platform).module:

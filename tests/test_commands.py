@@ -1,13 +1,14 @@
 """`python -m jax_fused info` and `check`."""
 
-import dataclasses
+import re
 
 import jax
 import pytest
 
 import jax_fused as jf
 from jax_fused.__main__ import main
-from jax_fused._check import command
+from tests.accuracy import platform
+from tests.tuning.programs import plant, raising
 
 pytestmark = pytest.mark.backend("cpu", "cuda")
 
@@ -25,14 +26,17 @@ def test_check_passes(capsys):
 
 
 def test_check_fails_on_a_wrong_gradient(capsys, monkeypatch):
-    def wrong(x, kernel, implementation):
-        excess = 0.01 * (x - jax.lax.stop_gradient(x)) * (implementation == "native")
-        return jf.conv(x + excess, kernel, implementation=implementation)
-
-    right = next(case for case in command.OPERATIONS if case.name == "conv3d")
-    monkeypatch.setattr(command, "OPERATIONS", [dataclasses.replace(right, function=wrong)])
+    plant(monkeypatch, "conv_kernel_grad", lambda array: array * 1.001)
+    plant(monkeypatch, "conv_gradients", lambda array: array * 1.001)
     assert main(["check", "--only", "conv3d"]) == 1
-    assert "error 1.0e-02 in gradient 0" in capsys.readouterr().out
+    assert re.search(r"FAIL .* conv3d.*\n.*native: gradient of \w+ is off", capsys.readouterr().out)
+
+
+def test_check_stops_at_a_crash(capsys, monkeypatch):
+    plant(monkeypatch, "conv_forward", raising("CUDA_ERROR_ILLEGAL_ADDRESS"))
+    assert main(["check", "--only", "depthwise", "--device", platform()]) == 1
+    text = capsys.readouterr().out
+    assert "the convolution kernels crashed" in text and text.endswith("0 passed, 1 failed\n")
 
 
 def test_check_refuses_to_pass_on_nothing():

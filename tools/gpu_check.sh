@@ -1,30 +1,19 @@
 #!/usr/bin/env bash
-# Builds offline for the GPU present, then checks and times the kernels on it.
+# Checks and times the kernels on the GPU present, offline, within a time limit.
 #
 # Usage: gpu_check.sh FOLDER [STEP...]     (default: every step, the most valuable first)
-#   check       every kernel family against the reference
-#   layers      the layers of ResNet-50 and the 3D U-Net, on each route
-#   networks    ResNet-50's training step in bfloat16
-#   float32     the same in float32
-#   inference   its forward pass
-#   volumes     the U-Net's training step in both types, also against XLA with channels last forced
-#   suite       the tests
-#   memcheck    compute-sanitizer, on whole operations
-#   buffers     the same on single calls, where each buffer is an allocation of its own
-#   racecheck   compute-sanitizer's search for races in shared memory
 #
-# The build and any one step take under 10 minutes. Every step runs even if one fails, and leaves a
-# log in FOLDER. A timing step that runs out of time fails, and carries on when it is run again.
-# $PYTHON needs jax with CUDA, scikit-build-core, nanobind and the `test` group.
-# BACKEND=emulator rehearses it all with no GPU, on a few small cases.
+# docs/development.md describes the steps and the variables. Run it again to carry on: progress is
+# kept in build/gpu-check, and FOLDER gets a copy. It exits with 75 if it ran out of time.
 set -uo pipefail
-logs=$(realpath -m "$1")
+out=$(realpath -m "$1")
 shift
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 backend=${BACKEND:-cuda}
-readonly BUILD_SECONDS=140 INFO_SECONDS=20 STEP_SECONDS=${STEP_SECONDS:-420}
-readonly ALL_STEPS=(check layers networks float32 inference volumes suite memcheck buffers racecheck)
+readonly LIMIT=${LIMIT:-540} UNFINISHED=75 STATE=$PWD/build/gpu-check
+readonly SECTIONS=(check resnet50 unet3d resnet50-float32 resnet50-inference unet3d-float32)
+readonly ALL_STEPS=("${SECTIONS[@]:0:3}" memcheck "${SECTIONS[@]:3}" suite buffers racecheck)
 
 (($#)) || set -- "${ALL_STEPS[@]}"
 for name; do
@@ -37,93 +26,111 @@ done
 if [[ $backend == emulator ]]; then
   export JAX_FUSED_CUDA=OFF
   run=("$python" -m tests.emulator)
-  device=cpu
-  layers=(1x1-64to64-56 3x3x3-1to32-128)
-  timing_options=(--small --seconds 0)
-  suite=(tests/test_stages.py)
+  report_options=(--small)
+  pytest_options=(--most-cases=2)
+  suite=(tests/test_{keras,stages}.py)
 elif nvidia-smi -L 2>/dev/null; then
   JAX_FUSED_CUDA_ARCHITECTURES=$(tools/gpu_architectures.sh)
   export JAX_FUSED_CUDA=ON JAX_FUSED_CUDA_ARCHITECTURES
   run=("$python")
-  device=cuda
-  layers=('*')
-  timing_options=()
+  report_options=()
+  pytest_options=(--exhaustive)
   suite=(tests)
 else
   echo "gpu-check needs an NVIDIA GPU, and nvidia-smi finds none." >&2
   exit 1
 fi
 
-# limited NAME SECONDS COMMAND...
+# Progress counts only for the sources that it was made with.
+mkdir -p "$out" "$STATE"
+sources="$backend $(find jax_fused common cpu cuda tests -type f ! -name '*.pyc' -print0 |
+  LC_ALL=C sort -z | xargs -0 cat | sha256sum)"
+if [[ $(head -n 1 "$STATE/passed.txt" 2>/dev/null) != "$sources" ]]; then
+  rm -f "$STATE/report.json"
+  echo "$sources" >"$STATE/passed.txt"
+fi
+rm -f "$out"/{report.json,failures.log}
+cp "$STATE/passed.txt" "$out"
+[[ ! -f $STATE/report.json ]] || cp "$STATE/report.json" "$out"
+scratch=$(mktemp -d)
+trap 'cp "$out"/{passed.txt,report.json} "$STATE" 2>/dev/null; rm -rf "$scratch"' EXIT
+exec > >(tee "$out/gpu-check.log") 2>&1
+
+# limited COMMAND...: stops it when the time is up.
 limited() {
-  local name=$1 limit=$2 start=$SECONDS
-  shift 2
-  timeout --kill-after 10 "$limit" "$@" >"$logs/$name.log" 2>&1
+  ((LIMIT > SECONDS)) || return $UNFINISHED
+  timeout --kill-after 10 $((LIMIT - SECONDS)) "$@"
   local status=$?
-  echo "$name: exit status $status after $((SECONDS - start)) s"
-  ((status == 124 || status == 137)) && echo "$name ran out of time, which is not a pass."
-  tail -n "$((status ? 25 : 3))" "$logs/$name.log"
+  return $((SECONDS >= LIMIT && (status == 124 || status == 137) ? UNFINISHED : status))
+}
+
+# tested STEP TOOL PYTEST_ARGUMENT...: runs the tests that have not passed yet, under any TOOL.
+tested() {
+  local name=$1 tool=$2 wrapper=() status
+  if [[ -n $tool && $backend != emulator ]]; then # The emulator makes such checks itself.
+    allocator=$("$python" -c 'from jax_fused._tuning import trial; print(trial.separating_allocator())')
+    wrapper=(env "XLA_PYTHON_CLIENT_ALLOCATOR=$allocator" compute-sanitizer --tool "$tool"
+      --error-exitcode 1 --report-api-errors no --kernel-name kns=jax_fused)
+  fi
+  : "${absent=$("$python" -m tests.clients)}"
+  limited "${wrapper[@]}" "$python" -m pytest --quiet --tb=short "${pytest_options[@]}" \
+    "--backend=$backend" "--without=$absent" "--failure-log=$out/failures.log" \
+    "--passed-log=$out/passed.txt" "--passed-label=$name" "${@:3}" 2>&1 | tee "$scratch/output"
+  status=$?
+  # A test passes whatever the sanitizer sees, and a run that is stopped prints no summary.
+  if grep -qE '^========= (Invalid|Error|Race|Program hit|Uninitialized|Barrier)' "$scratch/output"; then
+    sed -i "/^$name /d" "$out/passed.txt"
+    return 1
+  fi
   return $status
 }
 
-# timed NAME SECTION ROW...
-timed() {
-  limited "$1" "$STEP_SECONDS" "${run[@]}" -m benchmarks "$2" --rows "${@:3}" \
-    --output "$logs/$1" --resume --time-limit $((STEP_SECONDS * 3 / 4)) "${timing_options[@]}"
-}
-
-# pytest_command NAME: sets $pytest. Each failure's report goes to a file as soon as it is known.
-pytest_command() {
-  rm -f "$logs/$1-failures.log"
-  pytest=("$python" -m pytest --quiet --tb=short --exhaustive "--backend=$backend"
-    "--failure-log=$logs/$1-failures.log")
-}
-
-# sanitized NAME TOOL COMMAND...
-sanitized() {
-  local sanitizer=(compute-sanitizer --tool "$2" --error-exitcode 1 --report-api-errors no
-    --kernel-name kns=jax_fused)
-  [[ $backend == emulator ]] && sanitizer=() # It makes such checks itself.
-  # A pooling allocator would hide overruns.
-  XLA_PYTHON_CLIENT_ALLOCATOR=platform limited "$1" "$STEP_SECONDS" "${sanitizer[@]}" "${@:3}"
-}
-
 step() {
-  local check=("${run[@]}" -m jax_fused check --device "$device") pytest
-  pytest_command "$1"
+  local checks=tests/tuning/test_check.py::test_every_case_of_the_command_passes
   case $1 in
-    check) limited check "$STEP_SECONDS" "${check[@]}" ;;
-    layers) timed layers gpu-layers "${layers[@]}" ;;
-    networks) timed networks gpu-networks resnet50 ;;
-    float32 | inference) timed "$1" gpu-networks "resnet50-$1" ;;
-    volumes) timed volumes gpu-networks 'unet3d*' ;;
-    suite)
-      limited suite "$STEP_SECONDS" "${pytest[@]}" --numprocesses "${JOBS:-16}" --dist worksteal \
-        "${suite[@]}"
-      ;;
-    memcheck) sanitized memcheck memcheck "${check[@]}" ;;
+    suite) tested suite "" --numprocesses "${JOBS:-16}" --dist worksteal "${suite[@]}" ;;
+    memcheck) tested memcheck memcheck "$checks" ;;
     # In a program, XLA packs the temporaries into one allocation, inside which nothing is seen.
-    buffers) sanitized buffers memcheck "${pytest[@]}" tests/test_{handlers,stages}.py ;;
-    racecheck) sanitized racecheck racecheck "${check[@]}" --only "conv_bn " ;;
+    buffers) tested buffers memcheck tests/test_{handlers,stages}.py ;;
+    racecheck) tested racecheck racecheck "$checks" -k conv_bn ;;
+    *)
+      # With 0.6 of the time that is left, so that the whole step's compilation fits in the rest.
+      limited "${run[@]}" -m jax_fused report --resume --output "$out/report.json" --sections "$1" \
+        --minutes "$((LIMIT - SECONDS))e-2" "${report_options[@]}"
+      ;;
   esac
 }
 
-mkdir -p "$logs"
 site=$PWD/build/gpu-check-$backend/site
-export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
-export XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_FUSED_CACHE_DIR=$logs/cache
-limited build "$BUILD_SECONDS" "$python" -m pip install --no-index --no-deps --no-build-isolation \
-  --upgrade --config-settings "build-dir=${site%/*}/cmake" --target "$site" . || exit 1
-# The emulator is built on its first use, which takes minutes.
-[[ $backend == emulator ]] && info_seconds=$STEP_SECONDS
-limited info "${info_seconds:-$INFO_SECONDS}" "${run[@]}" -m jax_fused info || exit 1
+export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 TQDM_DISABLE=1
+export XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_FUSED_CACHE_DIR=${site%/*}/cache
+echo "== installing ${WHEEL:-a build of this checkout}"
+limited "$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+  --config-settings "build-dir=${site%/*}/cmake" --target "$site" "${WHEEL:-.}" || exit
 
-failed=()
+failed=() unfinished=()
 for name; do
-  step "$name" || failed+=("$name")
+  if grep -qx "$name done" "$out/passed.txt"; then
+    echo "== $name: passed earlier"
+    continue
+  fi
+  start=$SECONDS status=$UNFINISHED
+  if ((SECONDS < LIMIT)); then
+    echo "== $name"
+    step "$name"
+    status=$?
+  fi
+  case $status in
+    0) verdict=passed && echo "$name done" >>"$out/passed.txt" ;;
+    "$UNFINISHED") verdict="not finished" && unfinished+=("$name") ;;
+    *) verdict=FAILED && failed+=("$name") ;;
+  esac
+  echo "== $name: $verdict, after $((SECONDS - start)) s"
 done
-if ((${#failed[@]})); then
-  echo "gpu-check failed: ${failed[*]}. The logs are in $logs." >&2
-  exit 1
-fi
-echo "gpu-check passed on $backend: $*. The logs are in $logs."
+
+[[ ! -f $out/failures.log ]] || grep '^FAILED' "$out/failures.log"
+((${#unfinished[@]} == 0)) || echo "gpu-check is not finished: ${unfinished[*]}. Run it again to carry on."
+((${#failed[@]} == 0)) || echo "gpu-check failed: ${failed[*]}. See $out."
+((${#failed[@]} == 0)) || exit 1
+((${#unfinished[@]} == 0)) || exit $UNFINISHED
+echo "gpu-check passed on $backend: $*."

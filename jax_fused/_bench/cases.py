@@ -50,3 +50,15 @@ NETWORKS = _by_name(
     Workload("mobilenet_v3", networks.mobilenet_v3, (8, 224, 224, 3), "training"),
     Workload("efficientnet_b0", networks.efficientnet_b0, (8, 224, 224, 3), "training"),
 )
+
+_RESNET = NETWORKS["resnet50"].resized(batch=128).replace(dtype="bfloat16")
+_UNET = NETWORKS["unet3d"].resized(batch=2, size=128).replace(dtype="bfloat16")
+GPU_NETWORKS = _by_name(
+    _RESNET,
+    _RESNET.replace(name="resnet50-float32", dtype="float32"),
+    _RESNET.replace(name="resnet50-inference", task="inference"),
+    _UNET,
+    _UNET.replace(name="unet3d-float32", dtype="float32"),
+)
+# XLA transposes around each 3D convolution unless told not to, so this is the fair baseline there.
+CHANNELS_LAST_OPTIONS = {"xla_gpu_force_conv_nhwc": True}

@@ -1,1 +1,1 @@
-"""Comparing the kernels with the reference: `python -m jax_fused check`, and the test suite."""
+"""Small cases of every kind of kernel, for the `check` command, the trial and the tests."""

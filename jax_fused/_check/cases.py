@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fused as jf
-from jax_fused._check.accuracy import normal
 from jax_fused._geometry import Shape
 from jax_fused._steps import ACTIVATIONS
+
+
+def normal(seed: Any, shape: Sequence[int], dtype: Any = jnp.float32, scale: float = 1.0) -> Any:
+    """Seeded normal data. `seed` may be a NumPy generator."""
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,16 +1,15 @@
-"""`python -m jax_fused check`: every kernel family against the reference, on every device kind."""
+"""`python -m jax_fused check`: tuning's check, on every kind of kernel and of device."""
 
 import argparse
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 
-from jax_fused import _native
-from jax_fused._check.accuracy import native_errors
-from jax_fused._check.cases import ACTIVATED, LAYERS, OPERATIONS, Case
-from jax_fused._dtypes import NATIVE_DTYPES, tolerance
+from jax_fused._check.checks import Check, every_check
+from jax_fused._tuning.contest import DeviceLost, Unmeasurable, hold_contest
+from jax_fused._tuning.contestant import Contestant
+from jax_fused._tuning.table import LayerKey, Measurement
+from jax_fused._tuning.target import Target
 
 _PLATFORMS = ("cpu", "cuda")
 
@@ -23,57 +22,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    trials = [trial for trial in _trials() if arguments.only in trial[0].name]
-    if not trials:
+    checks = [check for check in every_check() if arguments.only in check.case.name]
+    if not checks:
         raise SystemExit(f"no case has {arguments.only!r} in its name")
-    devices = [(kind, device) for kind, device in _devices() if arguments.device in (None, kind)]
-    if not devices:
+    targets = [target for target in _targets() if arguments.device in (None, target.platform)]
+    if not targets:
         raise SystemExit(f"JAX finds no {arguments.device or 'cpu or cuda'} device")
     passed = failed = 0
-    for platform, device in devices:
-        backend = _native.backend_for(platform)
-        assert backend is not None
-        if backend.failure:
-            print(f"FAIL  {platform}: {backend.failure}")
-            failed += 1
-            continue
-        for case, dtype, exact in trials:
-            limit = tolerance(dtype, exact=exact, uses_tf32=backend.uses_tf32)
-            with jax.default_device(device):
-                is_right, detail = _compare(case, dtype, exact, limit)
-            label = f"{case.name}, {jnp.dtype(dtype).name}{', highest' if exact else ''}"
-            print(f"{'ok  ' if is_right else 'FAIL'}  {platform}  {label:42} {detail}", flush=True)
-            passed, failed = passed + is_right, failed + (not is_right)
+    for target in targets:
+        for label, faults in _outcomes(checks, target):
+            line = f"{'FAIL' if faults else 'ok  '}  {target.platform}  {label}"
+            print(line, *faults, sep="\n      ", flush=True)
+            passed, failed = passed + (not faults), failed + bool(faults)
     print(f"{passed} passed, {failed} failed")
     return 1 if failed else 0
 
 
-def _trials() -> Iterator[tuple[Case, Any, bool]]:
-    """Types take turns, since compiling every case in every type would take minutes."""
-    for index, case in enumerate([*OPERATIONS, *ACTIVATED]):
-        yield case, NATIVE_DTYPES[index % len(NATIVE_DTYPES)], False
-    for index, case in enumerate(LAYERS):
-        yield case, jnp.float32, False
-        yield case, NATIVE_DTYPES[1 + index % 2], False
-    yield LAYERS[1], jnp.float32, True
+def _outcomes(checks: Sequence[Check], target: Target) -> Iterator[tuple[str, list[str]]]:
+    """Nothing comes from the cache, and even kernels that have crashed before are run."""
+    if failure := target.backend.failure:
+        yield "every case", [failure]
+        return
+    known: dict[LayerKey, Measurement] = {}
+
+    def examine(layer: Contestant) -> Measurement:
+        if layer.key not in known:
+            known[layer.key] = hold_contest(layer, target, "check native").measurement
+        return known[layer.key]
+
+    for check in checks:
+        try:
+            with jax.default_device(target.device):
+                faults = check.faults(examine)
+        except Unmeasurable as reason:
+            faults = [f"not checked: {reason}"]
+        except DeviceLost as lost:
+            yield check.label, [f"the {lost.family} kernels crashed, which ends the check: {lost}"]
+            return
+        yield check.label, faults
 
 
-def _devices() -> Iterator[tuple[str, Any]]:
+def _targets() -> Iterator[Target]:
     """One device of each kind that this package has kernels for."""
     for platform in _PLATFORMS:
         try:
             devices = jax.local_devices(backend=platform)
         except RuntimeError:
             continue
-        for device in {device.device_kind: device for device in reversed(devices)}.values():
-            yield platform, device
-
-
-def _compare(case: Case, dtype: Any, exact: bool, limit: float) -> tuple[bool, str]:
-    try:
-        with jax.default_matmul_precision("highest" if exact else "default"):
-            errors = native_errors(case.function, case.arrays(dtype), case.activation)
-    except jax.errors.JaxRuntimeError as error:
-        return False, str(error)
-    name, worst = max(errors.items(), key=lambda item: item[1])
-    return worst <= limit, f"error {worst:.1e} in {name}, limit {limit:.0e}"
+        for kind, device in {device.device_kind: device for device in reversed(devices)}.items():
+            yield Target(platform, kind, device)

@@ -1,10 +1,12 @@
 """The child process that launches every kind of kernel once: PLATFORM DEVICE FAMILY...
 
-It judges no values. `jax_fused._tuning.trial` starts it, and sees whether it survives.
+If standard input holds a pickled layer, it launches that instead. It judges no values.
+`jax_fused._tuning.trial` starts it, and sees whether it survives.
 """
 
 import dataclasses
 import functools
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +17,9 @@ import jax.numpy as jnp
 import jax_fused as jf
 from jax_fused._check.cases import LAYERS, OPERATIONS, Case
 from jax_fused._dtypes import NATIVE_DTYPES
-from jax_fused._tuning.contest import is_out_of_memory
+from jax_fused._routes import FAMILIES
+from jax_fused._tuning.contest import Unmeasurable, hold_contest, is_out_of_memory
+from jax_fused._tuning.target import Target
 from jax_fused._tuning.trial import HAS_DEVICE, OUT_OF_MEMORY
 
 _OPERATIONS = {case.name: case for case in OPERATIONS}
@@ -34,12 +38,16 @@ def main(words: Sequence[str]) -> int:
     jax.block_until_ready(jnp.ones(1) + 1)
     print(HAS_DEVICE, flush=True)
     try:
+        if layer := pickle.load(sys.stdin.buffer):
+            others = {family: "not on trial" for family in FAMILIES if family not in families}
+            hold_contest(layer, Target.find(platform), "check", others)
+            return 0
         for family in families:
             for dtype, precision in _types(family):
                 with jax.default_matmul_precision(precision):
                     launch_family(family, dtype)
     except Exception as error:
-        if is_out_of_memory(error):
+        if isinstance(error, Unmeasurable) or is_out_of_memory(error):
             return OUT_OF_MEMORY
         raise
     return 0

@@ -16,6 +16,7 @@ from jax_fused._fuse.graph.nodes import Name
 from jax_fused._fuse.rewriting.rewriter import Rewriter
 from jax_fused._fuse.snapshot import Snapshot
 from jax_fused._fuse.switch import reason_to_leave_unfused
+from jax_fused._jax_internals import trace_of
 from jax_fused._notices import warn_once
 from jax_fused._primitives import Implementation
 
@@ -135,7 +136,7 @@ def _refuse_leaks(arguments: Skeleton, results: Skeleton) -> None:
     trace = find_top_trace(())
 
     def leaks(item: Any, enters_closures: bool) -> bool:
-        return any(tracer._trace is trace for tracer in Snapshot(item, enters_closures).tracers)
+        return any(trace_of(each) is trace for each in Snapshot(item, enters_closures).tracers)
 
     for skeleton, verb in ((results, "returns"), (arguments, "stores")):
         for item in (*skeleton.leaves, skeleton.structure):

@@ -284,7 +284,8 @@ class _ConvInputGrad(_Convolution):
         if options.dy_steps:
             return self._after_prologue("dy", operands, results, options)
         arrays = operands["dy"], operands["kernel"], operands.get("out0_operand")
-        return {"dx": _lax.conv_input_grad(*arrays, geometry).astype(operands["dy"].dtype)}
+        dx = _lax.conv_input_grad(*arrays, geometry, options.for_cpu)
+        return {"dx": dx.astype(operands["dy"].dtype)}
 
     def _in_one_piece(self, operands: Arrays, results: Names, options: Options) -> Arrays:
         geometry = options.window
@@ -332,7 +333,9 @@ class _ConvKernelGrad(_Convolution):
             return values
         if options.dy_steps:
             return self._after_prologue("dy", operands, results, options)
-        dkernel = _lax.conv_kernel_grad(operands["x"], operands["dy"], options.window)
+        dkernel = _lax.conv_kernel_grad(
+            operands["x"], operands["dy"], options.window, options.for_cpu
+        )
         return {"dkernel": dkernel.astype(sum_dtype(operands["x"].dtype))}
 
     def is_linear(self, unknown: Collection[str], results: Names, options: Options) -> bool:

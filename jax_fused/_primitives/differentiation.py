@@ -37,14 +37,8 @@ class _Linearisation:
     def pull_back(
         self, saved: Sequence[Array], cotangents: Arrays, wanted: dict[str, Any]
     ) -> Arrays:
-        """Gradients for the operands in `wanted`, which gives the shape and type of each."""
-        gradients = self.stage.backward(
-            dict(zip(self.saved, saved, strict=True)), cotangents, tuple(wanted), self.options
-        )
-        for name, operand in wanted.items():
-            if gradients[name].shape != operand.shape:  # It has one value for each pixel.
-                gradients[name] = gradients[name].sum(-1, keepdims=True)
-        return {name: gradients[name].astype(operand.dtype) for name, operand in wanted.items()}
+        slots = dict(zip(self.saved, saved, strict=True))
+        return self.stage.gradients(slots, cotangents, wanted, self.options)
 
 
 def register(stage: Stage) -> None:
@@ -77,9 +71,7 @@ def _stage_jvp(
     perturbed = {name: t for name, t in zip(operands, tangents, strict=True) if _is_nonzero(t)}
     if options.implementation is None:
         options = options.replace(layer=LayerTag.of(stage, arrays, results, options, perturbed))
-    computed = [name for name in results if name not in stage.forwarded]
-    values = stage(arrays, (*computed, *stage.results_to_save(arrays, results, options)), options)
-    values |= stage.again(arrays)
+    values = stage.forward_to_save(arrays, results, options)
 
     def moves(name: str) -> bool:
         if name in stage.forwarded:

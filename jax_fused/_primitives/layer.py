@@ -2,28 +2,22 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jax_fused._native import Backend
 from jax_fused._primitives.chain import Link
 from jax_fused._primitives.plans import bare_plans
-from jax_fused._primitives.pool import max_pool
+from jax_fused._primitives.probes import COTANGENT, GRADIENT, SAVED, Probes, paths_of
+from jax_fused._primitives.segments import widened
 from jax_fused._primitives.stage import Arrays, LayerTag, Names, Options, Role, Stage
 from jax_fused._routes import PLAIN, Family, route_and_plan, with_plan
-from jax_fused._steps import ACTIVATIONS, ADD, AFFINE
+from jax_fused._steps import ADD, AFFINE
 from jax_fused._tuning.table import LayerKey, canonical_json
-
-# Large arrays repeat a pool of random numbers. Its length is prime, so that no two rows match.
-_POOL_SIZE = 1_000_003
-_COTANGENT = "cotangent of "
-_KINK_MARGIN = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +78,9 @@ class Layer:
         return f"{chain}, {tensor.dtype.name} {_sizes(tensor.shape)}, {use}"
 
     @property
-    def dtype(self) -> Any:
-        return next(iter(self._operands.values())).dtype
+    def generator(self) -> Probes:
+        paths = paths_of(self._differentiated)
+        return Probes(self._stage, self._options, self.argument_types(), paths)
 
     def routes(self, backend: Backend) -> Mapping[str, tuple[Family, ...]]:
         family, options = self._stage.family, self._options
@@ -100,67 +95,44 @@ class Layer:
 
     def argument_types(self) -> dict[str, jax.ShapeDtypeStruct]:
         types = self._stage.result_types(self._operands, self._options)
+        results = {COTANGENT: self._differentiated, SAVED: self._stood_in_for}
         return self._operands | {
-            _COTANGENT + name: jax.ShapeDtypeStruct(*types[name]) for name in self._differentiated
+            prefix + name: jax.ShapeDtypeStruct(*types[name])
+            for prefix, names in results.items()
+            for name in names
         }
 
-    def arguments(self) -> Arrays:
-        """Operands are small integers, so that every route finds the same slopes and winners.
-
-        Cotangents are not, since the rounding errors of a few repeated values would add up.
-        """
-        generator, arguments = np.random.default_rng(0), {}
-        for name, array in self.argument_types().items():
-            size = min(array.size, _POOL_SIZE)
-            role = None if name.startswith(_COTANGENT) else self._stage.role(name)
-            largest = 2 if role is Role.SEGMENTS else 1
-            pool: Any = generator.integers(-largest, largest + 1, size, np.int8)
-            if name.startswith(_COTANGENT):
-                pool = generator.uniform(-1, 1, size)
-            if name.removeprefix(_COTANGENT) in self._stage.moment_results and role is None:
-                # This is divided by the pixel count, and must neither vanish nor overflow float16.
-                pool *= min(self._pixels / 16, 256 if self.dtype == jnp.float16 else math.inf)
-            arguments[name] = jnp.asarray(np.resize(pool.astype(array.dtype), array.shape))
-        if self._options.has_pixel_norm:
-            # No channel is then its pixel's mean, which rounding could put across a kink.
-            arguments["x"] = arguments["x"].at[..., 0].add(0.5)
-        if "argmax" in arguments:
-            shape = self._options.window.input_shape(self.batch)
-            x = np.resize(generator.integers(0, 4, _POOL_SIZE).astype(self.dtype), shape)
-            arguments |= max_pool({"x": jnp.asarray(x)}, ["argmax"], self._on(PLAIN))
-        if self.tag.perturbed and any(step.is_activation for step in self._options.out_steps):
-            cotangent = jax.jit(self._cotangent_clear_of_kinks)(arguments)
-            arguments[_COTANGENT + self._computed[0]] = cotangent
-        return arguments
-
     def run(self, route: str, arguments: Arrays) -> Arrays:
+        return self._both_passes(arguments, self._on(route))
+
+    def reference(self, arguments: Arrays) -> Arrays:
+        options = self._on(PLAIN).replace(result_dtype=None)
+        if options.geometry:
+            options = options.with_geometry(precision=lax.Precision.HIGHEST)
+        floating = {n: a for n, a in arguments.items() if jnp.issubdtype(a.dtype, jnp.floating)}
+        return self._both_passes(arguments | jax.tree.map(widened, floating), options)
+
+    def _both_passes(self, arguments: Arrays, options: Options) -> Arrays:
         stage, arguments = self._stage, dict(arguments)
-        for name in (*stage.donated, *(_COTANGENT + name for name in self._forwarded)):
+        for name in (*stage.donated, *(COTANGENT + name for name in self._forwarded)):
             if name in arguments and arguments[name].dtype != bool:
                 # In a step this is a temporary that a kernel overwrites. As an argument it would
                 # be copied first, on our route alone, so every route makes a new one.
                 arguments[name] = lax.optimization_barrier(-arguments[name])
         operands = {name: arguments[name] for name in self._operands}
-
-        def forward(changed: Arrays) -> tuple[Arrays, Arrays]:
-            values = stage(operands | changed, self.tag.results, self._on(route))
-            computed = {name: values[name] for name in self._computed}
-            return {name: values[name] for name in self._differentiated}, computed
-
         if not self._differentiated:
-            return forward({})[1]
-        moving = {name: operands[name] for name in self.tag.perturbed}
-        _, pull_back, results = jax.vjp(forward, moving, has_aux=True)
-        cotangents = {name: arguments[_COTANGENT + name] for name in self._differentiated}
+            values = stage(operands, self._computed, options)
+            return {name: values[name] for name in self._computed}
+        values = stage.forward_to_save(operands, self.tag.results, options)
+        results = {name: values[name] for name in self._computed}
+        values |= {name: arguments[SAVED + name] for name in self._stood_in_for}
+        saved = stage.save(operands, values, self.tag.perturbed, options)
+        cotangents = {name: arguments[COTANGENT + name] for name in self._differentiated}
         # In a step, the rest of the network lies between the two passes.
         results, cotangents = lax.optimization_barrier((results, cotangents))
-        (gradients,) = pull_back(cotangents)
-        return {**results, **{f"gradient of {name}": array for name, array in gradients.items()}}
-
-    def term_size(self, result: str) -> float:
-        slot = result.removeprefix("gradient of ")
-        is_mean = slot == result and slot in self._stage.moment_results
-        return 1.0 if self._stage.role(slot) is Role.SAMPLES or is_mean else math.sqrt(self._pixels)
+        wanted = {name: operands[name] for name in self.tag.perturbed}
+        gradients = stage.gradients(saved, cotangents, wanted, options)
+        return {**results, **{GRADIENT + name: array for name, array in gradients.items()}}
 
     @property
     def _stage(self) -> Stage:
@@ -188,11 +160,6 @@ class Layer:
         }
 
     @property
-    def _pixels(self) -> int:
-        """In one segment of the first operand."""
-        return math.prod(next(iter(self._operands.values())).shape[:-1]) // self.segments
-
-    @property
     def _computed(self) -> Names:
         return tuple(name for name in self.tag.results if name not in self._stage.forwarded)
 
@@ -208,16 +175,19 @@ class Layer:
         floating = (n for n in self._computed if jnp.issubdtype(types[n][1], jnp.floating))
         return (*floating, *self._forwarded) if self.tag.perturbed else ()
 
-    def _cotangent_clear_of_kinks(self, arguments: Arrays) -> Array:
-        """Next to a kink, rounding picks the slope, so nothing is sent back through there."""
-        operands = {name: arguments[name] for name in self._operands}
-        (*before, last), result = self._options.out_steps, self._computed[0]
-        options = self._on(PLAIN).replace(out_steps=tuple(before))
-        z = self._stage(operands, [result], options)[result]
-        cotangent = arguments[_COTANGENT + result]
-        for kink in ACTIVATIONS[last.name].kinks:
-            cotangent = jnp.where(abs(z - kink) < _KINK_MARGIN, 0, cotangent)
-        return cotangent
+    @property
+    def _stood_in_for(self) -> Names:
+        """The results that the backward pass reads from arguments, and not from the forward pass.
+
+        No rounding in a convolution or a mean then reaches the gradients, or picks a slope there.
+        """
+        if not self._differentiated:
+            return ()
+        stage, types = self._stage, self._stage.result_types(self._operands, self._options)
+        results = {name: jax.ShapeDtypeStruct(*types[name]) for name in self._computed}
+        saved = stage.save(self._operands, results, self.tag.perturbed, self._options)  # type: ignore[arg-type]
+        rounded = (*stage.moment_results, *("y", "dx") * (stage.family == "convolution"))
+        return tuple(name for name in self._computed if name in saved and name in rounded)
 
 
 def _sizes(shape: tuple[int, ...]) -> str:

@@ -78,7 +78,9 @@ def _compute(
 ) -> Arrays:
     split = replicas.Split.of(stage, operands, options, devices)
     choice = commit_to_route(stage, split.share_types(operands), results, split.options, target)
-    options = options.replace(implementation=choice.route, plan=choice.plan, layer=None)
+    options = options.replace(
+        implementation=choice.route, plan=choice.plan, layer=None, for_cpu=target.platform == "cpu"
+    )
     if choice.route != "native":
         return stage.expand(operands, results, options)
     share_types, backend = split.share_types(operands), target.backend

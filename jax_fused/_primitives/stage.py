@@ -50,6 +50,7 @@ class Options:
     result_dtype: Any = None  # Of "y", if that is not the type of "x".
     plan: str = ""  # To use where the back end lists it, in place of the one that it prefers.
     name: str = ""  # The user's name for the layer, which profiles show.
+    for_cpu: bool = dataclasses.field(default=False, repr=False)  # Set while lowering for one.
     # Differentiation gives this to a forward call and to all the stages of its backward pass.
     layer: "LayerTag | None" = dataclasses.field(default=None, repr=False)
 
@@ -172,6 +173,10 @@ class Stage(abc.ABC):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        """Each stage has one instance, which its module holds under the stage's name."""
+        return self.name
+
     def __call__(
         self,
         operands: Mapping[str, Array | None],
@@ -282,6 +287,22 @@ class Stage(abc.ABC):
     ) -> Arrays:
         """At least the `wanted` gradients. Of the cotangents, only the first is always there."""
         raise NotImplementedError
+
+    def forward_to_save(self, operands: Arrays, results: Names, options: Options) -> Arrays:
+        """The forward pass of a call that is differentiated."""
+        computed = [name for name in results if name not in self.forwarded]
+        to_save = self.results_to_save(operands, results, options)
+        return self(operands, (*computed, *to_save), options) | self.again(operands)
+
+    def gradients(
+        self, saved: Arrays, cotangents: Arrays, wanted: Mapping[str, Any], options: Options
+    ) -> Arrays:
+        """For the operands in `wanted`, which gives the shape and type of each."""
+        found = self.backward(saved, cotangents, tuple(wanted), options)
+        for name, operand in wanted.items():
+            if found[name].shape != operand.shape:  # It has one value for each pixel.
+                found[name] = found[name].sum(-1, keepdims=True)
+        return {name: found[name].astype(operand.dtype) for name, operand in wanted.items()}
 
     def required_results(self, options: Options) -> Sequence[str]:
         """Those that the kernel computes in any call."""

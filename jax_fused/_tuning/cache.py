@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,14 +38,21 @@ class Cache:
             paths.update(self._folder.glob("*.json"))
         return list(self._parsed(sorted(paths), parse))
 
-    def write(self, variant: Any, data: Any, lasts: bool = True) -> None:
-        """Unless the finding `lasts`, it is kept for this process alone."""
+    def write(self, variant: Any, data: Any, lasts: bool = True) -> bool:
+        """Returns whether it was stored. Unless it `lasts`, it is kept for this process alone."""
         path = self._path(variant)
         _in_memory[path] = data
         if lasts:
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_json(path, {"data": data, "checksum": self._checksum(path, data)})
+                return True
+        return False
+
+    def delete(self, variant: Any) -> None:
+        _in_memory.pop(self._path(variant), None)
+        with contextlib.suppress(OSError):
+            self._path(variant).unlink()
 
     def _path(self, variant: Any) -> Path:
         return self._folder / f"{digest(variant)}.json"
@@ -56,11 +64,30 @@ class Cache:
         for path in paths:
             with contextlib.suppress(OSError, *DAMAGE):
                 if path not in _in_memory:
-                    stored = json.loads(path.read_text(encoding="utf-8"))
+                    stored = json.loads(path.read_bytes())
                     if stored["checksum"] != self._checksum(path, stored["data"]):
                         continue
                     _in_memory[path] = stored["data"]
                 yield parse(_in_memory[path])
+
+
+def epoch(target: Target) -> str:
+    """A name that lasts for as long as the findings about a device can be relied on.
+
+    A sharded program's routes are chosen inside XLA, after JAX has made the key under which it
+    caches the result. With this in that key, no later process is handed makeshift routes.
+    """
+    epochs = Cache(target, "epoch")
+    if not (name := epochs.read(None, str)):
+        epochs.write(None, name := uuid.uuid4().hex)
+    return name
+
+
+def end_epoch(target: Target) -> None:
+    """From now on this process has an epoch to itself, and later ones start another."""
+    epochs = Cache(target, "epoch")
+    epochs.delete(None)
+    epochs.write(None, uuid.uuid4().hex, lasts=False)
 
 
 def _users_cache_folder() -> str:

@@ -4,77 +4,82 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.experimental.layout import Format, Layout
 
-from jax_fused._dtypes import tolerance
-from jax_fused._native import Backend
 from jax_fused._routes import PLAIN, Family
-from jax_fused._tuning import race
-from jax_fused._tuning.table import LayerKey, Measurement
+from jax_fused._tuning import device_time, race
+from jax_fused._tuning.contestant import EVERY_PATH, Contestant, Probe
+from jax_fused._tuning.programs import Data, Programs
+from jax_fused._tuning.table import Measurement, winner
 from jax_fused._tuning.target import Target
 
-Arrays = dict[str, Array]
+# To check our kernels alone; to check every route; to time those that could win; or to time all.
+Aim = Literal["check native", "check", "choose", "time all"]
+STEPS = 5  # How often a contest reports progress.
 
-# Another route must be this much faster than plain `lax`.
-_MARGIN = 0.05
-_TURN_SECONDS, _TOTAL_SECONDS = 0.004, 0.1
+_MIXED = "xla_convolution"
+_FIRST_PROBE = Probe(seed=0)
+_TURN_SECONDS = 0.004
+# A GPU's own times hardly vary, so the fewest rounds will do.
+_TOTAL_SECONDS = {"cpu": 0.1, "cuda": 0.0}
 # Calls take turns with copies of their arguments, so that none finds them in a GPU's L2 cache.
 _ROTATION_BYTES, _MOST_COPIES = 128 << 20, 8
-# The arguments in two layouts, two routes' results, and temporaries, in units of one call's arrays.
-_MEMORY_FACTOR = 4
 _TOO_LITTLE_MEMORY = "the device has too little free memory"
-
-
-class Contestant(Protocol):
-    """A layer: a forward call on one device, with the gradients that the program takes of it."""
-
-    @property
-    def key(self) -> LayerKey: ...
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def dtype(self) -> Any: ...
-
-    def routes(self, backend: Backend) -> Mapping[str, tuple[Family, ...]]:
-        """Each way to run it, with the kernels that it takes."""
-
-    def argument_types(self) -> dict[str, jax.ShapeDtypeStruct]: ...
-
-    def arguments(self) -> Arrays:
-        """Data on which all right routes agree, element by element."""
-
-    def run(self, route: str, arguments: Arrays) -> Arrays:
-        """Its results and gradients."""
-
-    def term_size(self, result: str) -> float:
-        """The size that a result would have if nothing in it cancelled, or less."""
+# After one of these CUDA errors, every later use of the device fails.
+_LASTING_ERRORS = re.compile(
+    "illegal.(address|memory access|instruction)|misaligned.address|launch failure|launch_failed",
+    re.IGNORECASE,
+)
 
 
 class Unmeasurable(Exception):
     """Says why a layer cannot be measured now."""
 
 
-def hold_contest(layer: Contestant, target: Target, broken: Mapping[Family, str]) -> Measurement:
+class DeviceLost(Exception):
+    """A fault in one family of kernels has left this process unable to use the device."""
+
+    def __init__(self, family: Family, fault: str) -> None:
+        super().__init__(fault)
+        self.family = family
+
+
+class Outcome(NamedTuple):
+    measurement: Measurement
+    no_profile: str  # Why the times are from the host's clock, if they are.
+
+
+def hold_contest(
+    layer: Contestant,
+    target: Target,
+    aim: Aim,
+    broken: Mapping[Family, str] = {},
+    advance: Callable[[], object] = lambda: None,
+) -> Outcome:
     """Needs a thread with no trace in progress. Routes that take `broken` kernels sit out."""
     try:
         with jax.default_device(target.device), jax.transfer_guard("allow"):
-            return _Contest(layer, target, broken).run()
-    except Unmeasurable:
+            return _Contest(layer, target, aim, broken, advance).run()
+    except (Unmeasurable, DeviceLost):
         raise
     except Exception as error:  # No failure to measure may stop the user's program.
         if is_out_of_memory(error):
             raise Unmeasurable(_TOO_LITTLE_MEMORY) from error
-        raise Unmeasurable(f"plain lax failed on a layer ({_summary(error)})") from error
+        raise Unmeasurable(f"plain lax failed on a layer ({summary(error)})") from error
+
+
+def barred_routes(
+    layer: Contestant, target: Target, broken: Mapping[Family, str]
+) -> dict[str, str]:
+    """The routes that take `broken` kernels, each with what went wrong with those."""
+    routes = layer.routes(target.backend) if broken else {}
+    return {
+        r: broken[family] for r, taken in routes.items() for family in taken if family in broken
+    }
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -88,118 +93,168 @@ def free_bytes(device: Any) -> float:
     return free or math.inf  # An allocator with no pool reports zeros.
 
 
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+
+
 class _Contest:
-    def __init__(self, layer: Contestant, target: Target, broken: Mapping[Family, str]) -> None:
-        self._layer, self._target, self._routes = layer, target, layer.routes(target.backend)
-        self._faults: dict[str, str] = {
-            route: broken[family]
-            for route, families in self._routes.items()
-            for family in families
-            if family in broken
-        }
-        self._programs: dict[str, Any] = {}
-        self._arguments: dict[str, list[Arrays]] = {}
-        self._expected: Arrays = {}
-        self._latest: Arrays = {}
+    def __init__(
+        self,
+        layer: Contestant,
+        target: Target,
+        aim: Aim,
+        broken: Mapping[Family, str],
+        advance: Callable[[], object],
+    ) -> None:
+        self._layer, self._target, self._aim, self._advance = layer, target, aim, advance
+        self._families = layer.routes(target.backend)
+        self._faults = barred_routes(layer, target, broken)
+        self._is_timed = aim in ("choose", "time all")
+        self._programs = Programs(layer, target)
+        self._standing: list[str] = []  # Our routes that are compiled, and right so far.
+        self._digests: dict[tuple[str, str], int] = {}  # Of their results for the first probe.
+        self._operations: dict[str, dict[str, float]] = {}
+        self._no_profile = ""
 
-    def run(self) -> Measurement:
-        self._prepare()
+    def run(self) -> Outcome:
+        self._compile()
+        seconds = self._check_and_time() if self._standing else {}
+        seconds = {route: time for route, time in seconds.items() if route not in self._faults}
+        faults = {route: self._faults[route] for route in self._families if route in self._faults}
+        layer, operations = self._layer, self._operations if self._aim == "time all" else {}
+        found = Measurement(layer.key, layer.name, winner(seconds), seconds, faults, operations)
+        return Outcome(found, self._no_profile)
+
+    def _compile(self) -> None:
+        ours = [route for route in self._families if route not in (PLAIN, *self._faults)]
+        if self._aim == "check native" and "native" in ours:
+            ours = [route for route in ours if route != _MIXED]
+        # cuDNN's layouts are XLA's to choose, which takes a program of its own.
+        is_apart = self._target.platform == "cuda" and "convolution" in self._families["native"]
+        if ours and self._is_timed and is_apart:
+            self._programs.compile_plain()
+        self._advance()
+        if ours:
+            self._admit([*ours, *[PLAIN] * (self._is_timed and not is_apart)])
+        self._advance()
+        if self._standing:
+            self._programs.compile_maker()
+        self._advance()
+
+    def _admit(self, routes: list[str]) -> None:
         try:
-            # Plain `lax` goes first, since its results are what the others must give.
-            order = sorted(self._standing(), key=PLAIN.__ne__)
-            seconds = {route: self._checked_turn(route) for route in order}
-            if self._target.platform != "cpu":
-                # A GPU loads code on a program's first call.
-                seconds = {route: self._turn(route, 1) for route in self._standing()}
-            seconds = race.race(seconds, self._turn, _TURN_SECONDS, _TOTAL_SECONDS)
-            # A second look at the winner, on a warm device, is a second chance to see a race.
-            while (winner := self._winner(seconds)) != PLAIN:
-                if self._checked_turn(winner) < math.inf:
-                    break
-        except Exception:
-            if not self._faults:
+            self._programs.compile_shared(routes)
+        except Exception as error:
+            if routes == [PLAIN] or is_out_of_memory(error):
                 raise
-            # A fault can leave a GPU unusable, and must still be remembered.
-            seconds, winner = {}, PLAIN
-        seconds = {route: seconds[route] for route in self._standing() if route in seconds}
-        return Measurement(self._layer.key, self._layer.name, winner, seconds, self._faults)
+            if len(routes) == 1:
+                self._drop(routes[0], f"it raised {summary(error)}")
+            else:  # To find out which cannot be compiled.
+                for route in routes:
+                    self._admit([route])
+        else:
+            self._standing += [route for route in routes if route != PLAIN]
+            # Our norm kernels run first on their own. If a route that has our convolution too
+            # then ruins the device, the convolution is to blame.
+            self._standing.sort(key=_MIXED.__ne__)
 
-    def _winner(self, seconds: Mapping[str, float]) -> str:
-        fastest = min(self._standing(), key=seconds.__getitem__)
-        return fastest if seconds[fastest] <= (1 - _MARGIN) * seconds[PLAIN] else PLAIN
-
-    def _standing(self) -> list[str]:
-        return [route for route in self._routes if route not in self._faults]
-
-    def _prepare(self) -> None:
-        types = self._layer.argument_types()
-        with ThreadPoolExecutor() as pool:
-            compiling = {
-                route: pool.submit(lambda route: self._lower(route, types).compile(), route)
-                for route in self._standing()
-            }
-        for route, future in compiling.items():
-            with self._dropping_on_error(route):
-                self._programs[route] = future.result()
-        size = _bytes((types, self._programs[PLAIN].out_info))
-        is_cpu = self._target.platform == "cpu"
-        copies = 1 if is_cpu else min(math.ceil(_ROTATION_BYTES / size), _MOST_COPIES)
-        if _MEMORY_FACTOR * copies * size > free_bytes(self._target.device):
+    def _check_and_time(self) -> dict[str, float]:
+        copies = self._copies() if self._is_timed else 1
+        if self._programs.needed_bytes(copies) > free_bytes(self._target.device):
             raise Unmeasurable(_TOO_LITTLE_MEMORY)
-        first = self._layer.arguments()
-        rotation = [first, *(jax.device_put(first, may_alias=False) for _ in range(copies - 1))]
-        self._arguments = dict.fromkeys(self._programs, rotation)
-        (formats,), _ = self._programs[PLAIN].input_formats
-        self._arguments[PLAIN] = [
-            {name: jax.device_put(array, formats[name]) for name, array in arrays.items()}
-            for arrays in rotation
-        ]
+        data = self._programs.make(_FIRST_PROBE)
+        self._check(_FIRST_PROBE, data, self._standing)
+        seconds = self._time(data, copies) if self._is_timed else {}
+        self._advance()
+        # Coming after the timing, this is a chance to see a race on a warm device.
+        self._check(_FIRST_PROBE, data, self._standing)
+        del data
+        for probe in self._sharp_probes():
+            if self._standing:
+                self._check(probe, self._programs.make(probe), self._standing)
+        self._advance()
+        return seconds
 
-    def _lower(self, route: str, types: Any) -> Any:
-        mesh = jax.sharding.Mesh(np.array([self._target.device]), "device")
-        placement: Any = jax.NamedSharding(mesh, jax.P())
-        if route == PLAIN:
-            # Among its own operations XLA picks the layouts, so it pays for no transposes here.
-            placement = Format(Layout.AUTO, placement)
-        program = functools.partial(self._layer.run, route)
-        return jax.jit(
-            program, in_shardings=placement, out_shardings=placement, keep_unused=True
-        ).lower(types)
+    def _copies(self) -> int:
+        wanted = math.ceil(_ROTATION_BYTES / self._programs.call_bytes)
+        return 1 if self._target.platform == "cpu" else min(wanted, _MOST_COPIES)
 
-    def _turn(self, route: str, calls: int) -> float:
+    def _sharp_probes(self) -> Iterator[Probe]:
+        """Each cotangent alone, so that no other can drown its part of a gradient."""
+        generator = self._layer.generator
+        for seed, path in enumerate(range(len(generator.paths)) or [EVERY_PATH], 1):
+            yield Probe(seed, generator.has_exact_probes, path)
+
+    def _check(self, probe: Probe, data: Data, routes: Sequence[str]) -> None:
+        """Drops those that are wrong."""
+        for route in routes:
+            # cuDNN may round its partial sums, and add them in any order.
+            is_exact = probe.is_exact and route != _MIXED
+            allowed = {
+                name: self._layer.generator.allowance(name, array, is_exact, self._target.backend)
+                for name, array in self._programs.result_types(route).items()
+            }
+            shares, found = {name: each.of_element for name, each in allowed.items()}, {}
+            with self._dropping_on_error(route):
+                found = self._programs.compare(route, data, shares)
+            for name, difference in found.items():
+                if not math.isfinite(difference.mean_square):
+                    raise Unmeasurable("plain lax overflows on the test data")
+                if fault := difference.fault(allowed[name]):
+                    self._drop(route, f"{name} {fault}{self._describe(probe, name)}")
+                if probe is _FIRST_PROBE and route != _MIXED:
+                    digest = int(difference.digest)
+                    if self._digests.setdefault((route, name), digest) != digest:
+                        self._drop(route, f"{name} varies from run to run")
+
+    def _describe(self, probe: Probe, result: str) -> str:
+        paths, text = self._layer.generator.paths, ", on small integers" if probe.is_exact else ""
+        if len(paths) > 1 and probe.path != EVERY_PATH and result.startswith("gradient"):
+            text += f", from the cotangent of {paths[probe.path]} alone"
+        return text
+
+    def _time(self, data: Data, copies: int) -> dict[str, float]:
+        others = (self._programs.make(Probe(seed)) for seed in range(1, copies))
+        rotation = [data, *(each._replace(expected=data.expected) for each in others)]
+        turn = functools.partial(self._turn, rotation)
+        if self._target.platform != "cpu":
+            # A GPU loads code on a program's first call.
+            jax.block_until_ready(self._programs.start(PLAIN, data))
+        unmixed = [route for route in (PLAIN, *self._standing) if route != _MIXED]
+        seconds = {route: turn(route, copies) for route in unmixed}
+        if _MIXED in self._standing:
+            # It has the plain route's convolutions, so it takes at least as long as they do.
+            of_plain = self._operations.get(PLAIN, {})
+            least = sum(of_plain.get(name, 0) for name in self._programs.convolutions(PLAIN))
+            if self._aim == "choose" and min(least, seconds[PLAIN]) > min(seconds.values()):
+                self._standing.remove(_MIXED)
+            else:
+                seconds[_MIXED] = turn(_MIXED, copies)
+        return race.race(seconds, turn, _TURN_SECONDS, _TOTAL_SECONDS[self._target.platform])
+
+    def _turn(self, rotation: list[Data], route: str, calls: int) -> float:
         """Seconds for each call, or infinity if the route fails."""
 
         def work() -> None:
-            # Calls queue up, as they do in a step, so that launching them is not what is timed.
-            for arguments in itertools.islice(itertools.cycle(self._arguments[route]), calls):
-                self._latest = self._programs[route](arguments)
-            jax.block_until_ready(self._latest)
+            # Calls queue up, as they do in a step.
+            for data in itertools.islice(itertools.cycle(rotation), calls):
+                latest = self._programs.start(route, data)
+            jax.block_until_ready(latest)
 
-        self._latest = {}
         with self._dropping_on_error(route):
+            if not self._no_profile:
+                try:
+                    timed = device_time.stopwatch(route, calls, work, self._target.platform)
+                    seconds, self._operations[route] = timed
+                    return seconds
+                except device_time.NoProfile as reason:
+                    self._no_profile = str(reason)
             return race.stopwatch(route, calls, work)
         return math.inf
 
-    def _checked_turn(self, route: str) -> float:
-        seconds = self._turn(route, 1)
-        if route == PLAIN:
-            self._expected = self._latest
-        elif route not in self._faults and (error := self._first_error(self._latest)):
-            self._faults[route] = error
-        return math.inf if route in self._faults else seconds
-
-    def _first_error(self, results: Arrays) -> str | None:
-        # Both sides are rounded, so they may be twice the documented error apart.
-        uses_tf32 = self._target.backend.uses_tf32
-        limit = 2 * tolerance(self._layer.dtype, exact=False, uses_tf32=uses_tf32)
-        compare = _compare_on_host if self._target.platform == "cpu" else _compare_on_device
-        for name, actual in results.items():
-            error, size = map(float, compare(actual, self._expected[name]))
-            if not math.isfinite(size):
-                raise Unmeasurable("plain lax overflows on the test data")
-            if not error <= limit * max(size, self._layer.term_size(name)):
-                return f"{name} is off by {error:.3g}, in values of up to {size:.3g}"
-        return None
+    def _drop(self, route: str, fault: str) -> None:
+        self._faults.setdefault(route, fault)
+        self._standing = [other for other in self._standing if other != route]
 
     @contextlib.contextmanager
     def _dropping_on_error(self, route: str) -> Iterator[None]:
@@ -208,26 +263,15 @@ class _Contest:
         except Exception as error:
             if route == PLAIN or is_out_of_memory(error):
                 raise
-            self._faults[route] = f"it raised {_summary(error)}"
+            if self._has_lost_device(error):
+                raise DeviceLost(self._families[route][0], summary(error)) from error
+            self._drop(route, f"it raised {summary(error)}")
 
-
-def _compare(xp: Any, actual: Any, expected: Any) -> tuple[Any, Any]:
-    """The largest difference, which one wrong element sets, and the largest expected value."""
-    actual, expected = (xp.asarray(array, np.float32) for array in (actual, expected))
-    difference = actual - expected
-    return xp.maximum(difference.max(), -difference.min()), xp.maximum(
-        expected.max(), -expected.min()
-    )
-
-
-# NumPy needs no compiling, but a GPU's results are too large to fetch.
-_compare_on_host = functools.partial(_compare, np)
-_compare_on_device = jax.jit(functools.partial(_compare, jnp))
-
-
-def _bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    def _has_lost_device(self, error: Exception) -> bool:
+        if _LASTING_ERRORS.search(str(error)):
+            return True
+        try:
+            self._programs.make(_FIRST_PROBE)  # This has none of our kernels, and worked before.
+        except Exception as again:
+            return not is_out_of_memory(again)
+        return False

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
-from jax_fused._tuning.contest import Contestant
+from jax_fused._tuning.contestant import Contestant
 from jax_fused._tuning.table import LayerKey, Measurement
 from jax_fused._tuning.target import Target
 
@@ -21,6 +21,7 @@ class Survey:
     is_fused: bool
     # The measurements to follow. If None, each layer is measured as it is met.
     given: dict[LayerKey, Measurement] | None = None
+    only_lists: bool = False  # Then any device will do, and every layer is lowered as plain `lax`.
     target: Target | None = None
     layers: dict[LayerKey, Contestant] = dataclasses.field(default_factory=dict)
     programs: set[str] = dataclasses.field(default_factory=set)
@@ -40,6 +41,14 @@ def disabled() -> Iterator[None]:
     """
     with is_disabled(True):
         yield
+
+
+def layers_of(lower: Callable[[], object]) -> list[Contestant]:
+    """Those of the programs that `lower` lowers. Nothing is measured."""
+    scout = Survey(is_fused=True, only_lists=True)
+    with survey(scout):
+        lower()
+    return list(scout.layers.values())
 
 
 def setting() -> str:

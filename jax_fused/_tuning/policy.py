@@ -6,7 +6,7 @@ fixed rule of using our kernels unless it is told to measure.
 
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import jax
 from jax_fused import _native
 from jax_fused._notices import warn_of_fallback, warn_once
 from jax_fused._routes import PLAIN, Choice
-from jax_fused._tuning import measuring, mode
-from jax_fused._tuning.contest import Contestant, Unmeasurable
+from jax_fused._tuning import cache, contest, crashes, measuring, mode
+from jax_fused._tuning.contest import Unmeasurable
+from jax_fused._tuning.contestant import Contestant
 from jax_fused._tuning.table import DAMAGE, Measurement, Tuning
 from jax_fused._tuning.target import PROCESSES, SYMBOLIC, Target, versions
 
@@ -30,16 +31,21 @@ def load_tuning(path: str | os.PathLike[str]) -> Tuning:
     Every process of a cluster must load the same file.
     """
     try:
-        tuning = Tuning.from_data(json.loads(Path(path).read_text(encoding="utf-8")))
+        tuning = Tuning.from_data(json.loads(Path(path).read_bytes()))
     except DAMAGE as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a tuning table that can be loaded: {cause}") from error
     backend = _native.backend_for(tuning.platform)
     if backend and tuning.versions != versions(backend):
+        consequence = "Its routes are used, though others may now be faster"
+        if backend.is_measured_by_default:
+            consequence = (
+                "Each of its routes is checked on this device before it is used. An export or a "
+                "cluster cannot do that, and runs plain JAX"
+            )
         warn_once(
             f"{path} was measured with other software ({tuning.versions}) than this "
-            f"({versions(backend)}). Its routes are used, but have not been checked with this: "
-            "run jax_fused.tune again."
+            f"({versions(backend)}). {consequence}. To renew it, run jax_fused.tune again."
         )
     put_in_force(tuning)
     return tuning
@@ -53,6 +59,9 @@ def put_in_force(tuning: Tuning) -> None:
 def choose(layer: Contestant, target: Target) -> Choice:
     """The route for a layer that is being lowered. This may measure, and warn."""
     survey: mode.Survey | None = mode.survey.value
+    if survey and survey.only_lists:
+        survey.layers[layer.key] = layer
+        return Choice(PLAIN)
     if survey and target.device and survey.target in (None, target):
         survey.target = target
         survey.layers[layer.key] = layer
@@ -60,14 +69,18 @@ def choose(layer: Contestant, target: Target) -> Choice:
             return _measured(layer, target)
         found = survey.given.get(layer.key)
         return found.choice if found else Choice(PLAIN)
-    if found := next((m for m in _in_tables(target) if m.key == layer.key), None):
-        return found.choice
+    for found, is_vouched_for in _in_tables(target):
+        if found.key == layer.key:
+            return _from_table(found, is_vouched_for, layer, target)
     return _without_measuring(target, says_so=True) or _measured(layer, target)
 
 
 def preview(layer: Contestant, target: Target) -> Choice:
     """What `choose` has chosen for this forward call, preferably in training."""
-    known = [found for found in _in_tables(target) if found.key.call == layer.key.call]
+    known = [found for found, _ in _in_tables(target) if found.key.call == layer.key.call]
+    if known and _can_check(target):
+        checks = {each.key: each.faults for each in measuring.cached(layer, target, "check")}
+        known = [_less(each, checks.get(each.key, {}), layer, target) for each in known]
     if not known:
         if choice := _without_measuring(target, says_so=False):
             return choice
@@ -78,10 +91,12 @@ def preview(layer: Contestant, target: Target) -> Choice:
 
 
 def state(target: Target) -> list[Any]:
-    """What `choose` goes by outside a survey, besides the layer and its measurements."""
-    tables = [each.to_data() for each in _in_tables(target)]
+    """What `choose` goes by outside a survey, besides the layer."""
+    tables = [(each.to_data(), is_vouched_for) for each, is_vouched_for in _in_tables(target)]
     backend = target.backend
     facts = [backend.name, backend.is_measured_by_default, versions(backend)]
+    if not target.obstacle and (backend.is_measured_by_default or mode.setting() == "on"):
+        facts.append(cache.epoch(target))
     return [target.platform, target.kind, target.obstacle, *facts, mode.setting(), tables]
 
 
@@ -126,14 +141,48 @@ def unmeasurable(types: Sequence[Any], says_so: bool) -> Choice | None:
     return choice if choice and choice.route == PLAIN else None
 
 
-def _in_tables(target: Target) -> Iterable[Measurement]:
+def _in_tables(target: Target) -> Iterable[tuple[Measurement, bool]]:
+    """Each measurement that can be used, and whether that needs no check of its kernels first."""
     for table in _tables:
         is_for_target = table.platform == target.platform and target.kind in (
             None,
             table.device_kind,
         )
         if is_for_target and target.obstacle != SYMBOLIC:
-            yield from table.layers
+            backend = target.backend
+            is_vouched_for = not backend.is_measured_by_default or table.versions == versions(
+                backend
+            )
+            if is_vouched_for or _can_check(target):
+                yield from ((layer, is_vouched_for) for layer in table.layers)
+
+
+def _can_check(target: Target) -> bool:
+    return target.backend.is_measured_by_default and not target.obstacle
+
+
+def _from_table(
+    found: Measurement, is_vouched_for: bool, layer: Contestant, target: Target
+) -> Choice:
+    if found.route == PLAIN or not _can_check(target):
+        return found.choice
+    try:
+        faults = {} if is_vouched_for else measuring.measure(layer, target, "check").faults
+    except Unmeasurable as unmeasurable:
+        return _unmeasured(target, str(unmeasurable), says_so=True)
+    return _less(found, faults, layer, target).choice
+
+
+def _less(
+    found: Measurement, faults: Mapping[str, str], layer: Contestant, target: Target
+) -> Measurement:
+    """A table's measurement, less the routes that have failed on this device."""
+    faults = {**contest.barred_routes(layer, target, crashes.known(target)), **faults}
+    if "native" in faults:
+        # A plan that this build lacks would run as the native route.
+        gone = {found.route, *found.seconds} - layer.routes(target.backend).keys()
+        faults |= dict.fromkeys(gone, faults["native"])
+    return found.without(faults)
 
 
 def _without_measuring(target: Target, says_so: bool) -> Choice | None:

@@ -14,7 +14,7 @@ _HOPELESS, _HOPELESS_AT_ONCE, _LONG_SECONDS = 2.0, 3.0, 0.05
 
 
 def stopwatch(name: str, calls: int, work: Callable[[], object]) -> float:
-    """Seconds for each of the `calls` that `work` makes. The one place that reads a clock."""
+    """Seconds for each of the `calls` that `work` makes, by the host's clock."""
     start = time.perf_counter()
     work()
     return (time.perf_counter() - start) / calls

@@ -14,6 +14,8 @@ from jax_fused._routes import PLAIN, ROUTES, Choice, route_and_plan
 # Of tables and of the cache. Stored tables must keep opening, so a change needs a migration here.
 FORMAT_VERSION = 1
 _FORMAT_NAME = "jax_fused tuning"
+# Another route must be this much faster than plain `lax`.
+_MARGIN = 0.05
 
 
 class LayerKey(NamedTuple):
@@ -28,14 +30,24 @@ class Measurement:
     key: LayerKey
     name: str
     route: str
-    seconds: Mapping[str, float]  # For one call, of each route that gave right results.
+    seconds: Mapping[str, float]  # For one call, of each right route that was timed.
     faults: Mapping[str, str]  # What went wrong with each of the others.
+    # Where each route's time goes, by operation. Only a report asks for this.
+    operations: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
 
     @property
     def choice(self) -> Choice:
         dropped = (f"{route} was dropped: {fault}" for route, fault in self.faults.items())
         route, plan = route_and_plan(self.route)
         return Choice(route, "; ".join(dropped), is_measured=True, plan=plan)
+
+    def without(self, faults: Mapping[str, str]) -> "Measurement":
+        """With these routes dropped as well. If its own is one, the best of the rest is chosen."""
+        seconds = {route: time for route, time in self.seconds.items() if route not in faults}
+        route = winner(seconds) if self.route in faults else self.route
+        return dataclasses.replace(
+            self, route=route, seconds=seconds, faults={**faults, **self.faults}
+        )
 
     def to_data(self) -> dict[str, Any]:
         return {
@@ -45,7 +57,7 @@ class Measurement:
             "route": self.route,
             "seconds": dict(self.seconds),
             "faults": dict(self.faults),
-        }
+        } | ({"operations": dict(self.operations)} if self.operations else {})
 
     @classmethod
     def from_data(cls, data: Any) -> "Measurement":
@@ -53,7 +65,8 @@ class Measurement:
         key = LayerKey(canonical_json(data["call"]), tuple(map(str, data["gradients"])))
         seconds = {_route(route): _duration(time) for route, time in data["seconds"].items()}
         faults = {_route(route): str(fault) for route, fault in data["faults"].items()}
-        return cls(key, str(data["name"]), _route(data["route"]), seconds, faults)
+        operations = dict(data.get("operations", {}))
+        return cls(key, str(data["name"]), _route(data["route"]), seconds, faults, operations)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +157,19 @@ class Tuning:
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError)
 
 
+def winner(seconds: Mapping[str, float]) -> str:
+    fastest = min(seconds, key=seconds.__getitem__, default=PLAIN)
+    is_clear = PLAIN in seconds and seconds[fastest] <= (1 - _MARGIN) * seconds[PLAIN]
+    return fastest if is_clear else PLAIN
+
+
 def canonical_json(data: Any) -> str:
     return json.dumps(data, sort_keys=True)
 
 
 def write_json(path: Path, data: Any) -> None:
     """Atomically: a reader sees the old file or the new, whoever else is writing."""
+    path = path.resolve()  # Or a symbolic link would be replaced, and its target left as it was.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         draft = Path(folder, "draft")
         draft.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")

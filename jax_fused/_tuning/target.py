@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jax_fused import _native
+from jax_fused import _jax_internals, _native
 from jax_fused._version import __version__
 
 EXPORT = "this program is being exported"
@@ -90,6 +90,8 @@ class Target:
         for name in ("driver_version", "instruction_set"):
             if hasattr(module, name):
                 facts[name] = str(getattr(module, name)())
+        if self.platform == "cuda":
+            facts["cudnn"] = str(_jax_internals.cudnn_version())
         return facts | versions(self.backend)
 
 

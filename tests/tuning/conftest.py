@@ -6,13 +6,16 @@ import jax
 import pytest
 
 from jax_fused import _native, _notices
-from jax_fused._tuning import cache, policy, progress, race
+from jax_fused._tuning import cache, crashes, device_time, policy, progress, race
 from tests.accuracy import platform
+
+REAL_DEVICE_STOPWATCH = device_time.stopwatch
 
 
 def forget():
     """What a new process would not know."""
     cache._in_memory.clear()
+    crashes._lost.clear()
     policy._tables.clear()
     _notices._given.clear()
     jax.clear_caches()
@@ -49,10 +52,14 @@ class Clock:
         self.readings.append(name)
         return self.seconds.get(name, 2 * max(self.seconds.values()))
 
+    def on_device(self, name, calls, work, platform):
+        return self(name, calls, work), {}
+
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     seconds = {"native": 0.1, "xla_convolution": 0.15, "xla": 0.19, "fused": 1.0, "plain": 1.5}
     clock = Clock(seconds, [])
     monkeypatch.setattr(race, "stopwatch", clock)
+    monkeypatch.setattr(device_time, "stopwatch", clock.on_device)
     return clock

@@ -11,6 +11,7 @@ from tests.compiled import has_xla_convolution, native_calls
 
 X, KERNEL = normal(0, (4, 6, 6, 8)), normal(1, (3, 3, 8, 8), scale=0.1)
 ALL_NATIVE = {"conv_forward", "conv_kernel_grad", "pointwise", "pointwise_backward"}
+OUR_NORMS = {"moments", "pointwise", "pointwise_backward"}
 
 
 def loss(kernel, x):

@@ -49,6 +49,15 @@ def test_a_gpus_driver_is_in_the_key(replace_backend):
     assert identity(13000) != identity(13010)
 
 
+def test_cudnns_version_is_in_the_key(monkeypatch):
+    def identity(version):
+        library = type("Library", (), {"cudnn_get_version": lambda: version})
+        monkeypatch.setattr("jax._src.lib.cuda_versions", library)
+        return target.Target("cuda", "a GPU").identity()
+
+    assert identity(91000) == identity(91000) != identity(91200)
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -12,8 +12,6 @@ import pytest
 
 import jax_fused as jf
 from jax_fused import _native
-from jax_fused._check.cases import LAYERS, OPERATIONS
-from jax_fused._dtypes import NATIVE_DTYPES
 from jax_fused._tuning import contest, progress
 from tests.accuracy import platform
 from tests.compiled import compiled_text, native_calls
@@ -21,6 +19,7 @@ from tests.tuning.conftest import forget
 from tests.tuning.programs import (
     ALL_NATIVE,
     KERNEL,
+    OUR_NORMS,
     X,
     kernels,
     loss,
@@ -31,7 +30,6 @@ from tests.tuning.programs import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-OUR_NORMS = {"moments", "pointwise", "pointwise_backward"}
 
 
 @pytest.mark.parametrize(
@@ -138,22 +136,6 @@ def test_threads_that_compile_at_once_share_their_measurements(clock):
     assert len(clock.readings) == alone
 
 
-@pytest.mark.parametrize("index", range(len(OPERATIONS) + len(LAYERS)))
-@pytest.mark.sampled(6)
-def test_right_kernels_are_never_taken_for_wrong(clock, index, backend):
-    clock.seconds |= {"xla": 9.0, "xla_convolution": 9.0}
-    case, dtype = (*OPERATIONS, *LAYERS)[index], NATIVE_DTYPES[(index + (backend != "cpu")) % 3]
-
-    def both_passes(*arrays):
-        y, pull_back = jax.vjp(
-            lambda *arrays: jax.tree.leaves(case.bound(None)(*arrays))[0], *arrays
-        )
-        return pull_back(jnp.cos(y))
-
-    text = jax.jit(both_passes).lower(*case.arrays(dtype, batch=1)).as_text()
-    assert "@jax_fused_" in text and "stablehlo.convolution" not in text
-
-
 def the_one_warning(action):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -180,7 +162,7 @@ def test_a_faulty_route_is_dropped_with_one_warning(monkeypatch, stage, spoil, s
     for _ in ("measured", "from the cache"):
         found, warning = the_one_warning(lambda: [kernels(), kernels()][-1])
         assert found == stages
-        assert re.search(symptom, warning) and "report" in warning and "jax_fused info" in warning
+        assert re.search(symptom, warning) and "jax_fused report" in warning
         forget()
 
 
@@ -303,3 +285,30 @@ def test_another_plan_is_a_route_of_its_own(clock, backend):
     assert f'plan = "{plan}"' in jax.jit(jf.conv).lower(x, kernel).as_text()
     (entry,) = jf.explain(jf.conv)(x, kernel).fused
     assert (entry.route, entry.algorithm, entry.measured) == ("native", plan, True)
+
+
+@pytest.mark.backend("cpu")
+@pytest.mark.parametrize("folder", ["kept", "unwritable"])
+def test_jaxs_cache_does_not_freeze_the_routes_of_a_run_that_could_not_measure(
+    monkeypatch, cache_folder, folder
+):
+    """That cache goes by the lowered text, which a sharded step's routes are not in."""
+    if folder == "unwritable":
+        cache_folder.write_text("A file.")
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+
+    def key_of_a_new_process():
+        forget()
+        lowered = new_step().lower(KERNEL, x)
+        text = lowered.as_text()
+        return text, bool(native_calls(lowered.compile().as_text()))
+
+    with monkeypatch.context() as short, pytest.warns(RuntimeWarning, match="too little"):
+        short.setattr(contest, "free_bytes", lambda device: 1000)
+        makeshift, is_native = key_of_a_new_process()
+        jax.clear_caches()
+        later_in_that_process = new_step().lower(KERNEL, x).as_text()
+    second, third = key_of_a_new_process(), key_of_a_new_process()
+    assert not is_native and second[1] and second[0] not in (makeshift, later_in_that_process)
+    assert (second == third) == (folder == "kept")

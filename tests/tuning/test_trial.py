@@ -4,14 +4,19 @@ import sys
 
 import pytest
 
-from jax_fused._tuning import trial
+from jax_fused._tuning import crashes, mode, trial
 from jax_fused._tuning.target import Target
 from tests.accuracy import platform
 from tests.tuning.conftest import forget
-from tests.tuning.programs import ALL_NATIVE, kernels, plant
+from tests.tuning.programs import ALL_NATIVE, KERNEL, X, kernels, new_step, plant
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 on_emulator = pytest.mark.backend("emulator")
+
+
+def broken_families(target):
+    crashes._try_families(target)
+    return crashes.known(target)
 
 
 @pytest.fixture
@@ -31,7 +36,7 @@ def children_with(replace_backend, tmp_path):
 def test_the_real_kernels_pass_their_trial(replace_backend, backend, cache_folder):
     python = (sys.executable, "-m", "tests.emulator")[: 3 if backend == "emulator" else 1]
     replace_backend(python_command=python)
-    assert trial.broken_families(Target.find(platform())) == {}
+    assert broken_families(Target.find(platform())) == {}
     assert list(cache_folder.rglob("*.json")), "the child did not get the device"
 
 
@@ -62,7 +67,7 @@ def test_a_child_that_cannot_get_the_device_is_done_without(children_with, fault
     started = children_with(fault)
     assert kernels() == ALL_NATIVE and len(started()) == 1
     forget()
-    assert trial.broken_families(Target.find("cpu")) == {} and len(started()) == 2
+    assert broken_families(Target.find("cpu")) == {} and len(started()) == 2
 
 
 @pytest.mark.backend("cpu")
@@ -70,4 +75,21 @@ def test_a_child_that_hangs_is_a_fault(replace_backend, monkeypatch):
     script = f"echo '{trial.HAS_DEVICE}'; exec sleep 600"
     replace_backend(python_command=("sh", "-c", script))
     monkeypatch.setattr(trial, "_TIMEOUT_SECONDS", 1)
-    assert "hung" in trial.broken_families(Target.find("cpu"))["pool"]
+    assert "hung" in broken_families(Target.find("cpu"))["pool"]
+
+
+@on_emulator
+def test_a_child_launches_a_given_layer(children_with):
+    layer = mode.layers_of(lambda: new_step().lower(KERNEL, X))[0]
+    children_with("convolution")
+    assert trial.run(Target.find("cpu"), ["norm"], layer) == ""
+    fault = trial.run(Target.find("cpu"), ["convolution", "norm"], layer)
+    assert f"in the layer {layer.name} ended with status -11" in fault
+
+
+@pytest.mark.backend("cpu")
+def test_the_childs_allocator_is_one_that_this_jax_has(monkeypatch):
+    from jaxlib import xla_client
+
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", trial.separating_allocator())
+    assert xla_client.generate_pjrt_gpu_plugin_options()["allocator"] in ("address", "cuda_async")

@@ -11,12 +11,22 @@ import pytest
 
 import jax_fused as jf
 from jax_fused import _native
-from jax_fused._tuning import target
+from jax_fused._tuning import contest, target
 from tests.accuracy import assert_close, platform
 from tests.compiled import compiled_text, native_calls
 from tests.processes import run_two_processes
 from tests.tuning.conftest import forget
-from tests.tuning.programs import ALL_NATIVE, KERNEL, X, kernels, loss, new_step, plant
+from tests.tuning.programs import (
+    ALL_NATIVE,
+    KERNEL,
+    OUR_NORMS,
+    X,
+    kernels,
+    loss,
+    new_step,
+    one_wrong_element,
+    plant,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 on_cpu = pytest.mark.backend("cpu")
@@ -177,6 +187,64 @@ def test_a_stored_table_still_decides_its_layers(clock, path):
         tuning = jf.load_tuning(path)
     assert [layer.route for layer in tuning.layers] == ["xla_convolution", "native"]
     assert kernels() == {"moments", "pointwise", "pointwise_backward"} and not clock.readings
+
+
+@pytest.fixture
+def stale_table(tmp_path, monkeypatch):
+    """Loads, in a new process with an empty cache, a table that another jax made."""
+    data = jf.tune(new_step(), KERNEL, X).to_data()
+    data["versions"]["jax"] = "0.1"
+    (tmp_path / "stale.json").write_text(json.dumps(data))
+    forget()
+    monkeypatch.setenv("JAX_FUSED_CACHE_DIR", str(tmp_path / "elsewhere"))
+    with pytest.warns(RuntimeWarning, match="checked on this device before it is used"):
+        jf.load_tuning(tmp_path / "stale.json")
+
+
+@on_cpu
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_another_builds_table_gives_the_route_once_its_kernels_pass(
+    stale_table, clock, monkeypatch, is_faulty
+):
+    clock.readings.clear()
+    if is_faulty:
+        plant(monkeypatch, "conv_kernel_grad", one_wrong_element)
+        with pytest.warns(RuntimeWarning, match="gradient of kernel is off"):
+            assert kernels() == OUR_NORMS
+    else:
+        assert kernels() == ALL_NATIVE
+    (entry,) = jf.explain(loss)(KERNEL, X).fused
+    assert entry.route == ("xla_convolution" if is_faulty else "native") and not clock.readings
+
+
+@on_cpu
+@pytest.mark.parametrize("where", ["export", "cluster", "full device"])
+def test_another_builds_table_is_not_used_where_nothing_can_check(stale_table, monkeypatch, where):
+    if where == "cluster":
+        monkeypatch.setattr(target.jax, "process_count", lambda: 2)
+    monkeypatch.setattr(contest, "free_bytes", lambda device: 1000)
+    with pytest.warns(RuntimeWarning, match="using plain JAX"):
+        if where == "export":
+            text = jax.export.export(new_step())(KERNEL, X).mlir_module()
+        else:
+            text = new_step().lower(KERNEL, X).as_text()
+    assert "@jax_fused_" not in text
+
+
+@on_cpu
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_loads_as_an_editor_saved_it(tmp_path, encoding):
+    (tmp_path / "table.json").write_text((STORED / "v1.json").read_text(), encoding, newline="\r\n")
+    with pytest.warns(RuntimeWarning, match="other software"):
+        assert jf.load_tuning(tmp_path / "table.json") == jf.load_tuning(STORED / "v1.json")
+
+
+@on_cpu
+def test_saving_onto_a_link_writes_its_target(tmp_path):
+    (link := tmp_path / "link.json").symlink_to("table.json")
+    tuning = jf.Tuning.from_data(json.loads((STORED / "v1.json").read_bytes()))
+    tuning.save(link)
+    assert link.is_symlink() and json.loads((tmp_path / "table.json").read_bytes())["layers"]
 
 
 @on_cpu

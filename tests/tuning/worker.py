@@ -9,7 +9,7 @@ import jax
 
 import jax_fused as jf
 from jax_fused import _native
-from jax_fused._tuning import race
+from jax_fused._tuning import device_time, race
 from tests.accuracy import assert_close
 from tests.compiled import native_calls
 from tests.processes import join_cluster
@@ -23,6 +23,7 @@ def main(address, rank, folder):
     ours = 1.0 if rank == "0" else 3.0
     seconds = {"native": ours, "fused": ours, "xla_convolution": 2.0, "xla": 1.9, "plain": 1.9}
     race.stopwatch = clock = Clock(seconds, [])
+    device_time.stopwatch = clock.on_device
     mesh, x = join_cluster(address, rank, X)
     step = jax.jit(jax.grad(jf.fuse(loss)), out_shardings=jax.NamedSharding(mesh, jax.P()))
 

@@ -10,14 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src import custom_partitioning as jax_internals
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.extend import source_info_util
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from jax_fused import _native
+from jax_fused import _jax_internals, _native
 from jax_fused._dtypes import NATIVE_DTYPES
 from jax_fused._primitives.routing import commit_to_route
 from jax_fused._primitives.sharded.division import Division, ShardedArray, labels_of, shared_label
@@ -162,7 +161,7 @@ class _Call:
         return digest([repr(call), self.mesh.axis_sizes, policy.state(self.target)])
 
     def _sharded(self, name: str, array: Any) -> ShardedArray:
-        axes = mesh_axes(array.sharding._to_xla_hlo_sharding(array.ndim), array.ndim, self.mesh)
+        axes = mesh_axes(_jax_internals.hlo_sharding(array), array.ndim, self.mesh)
         size = math.prod(shares([Cut.over(self.mesh, names) for names in axes], array.shape))
         return ShardedArray(
             array.shape, self._labels(name, array), axes, size, name in self.results
@@ -188,7 +187,7 @@ def _give_lasting_name(operation: Any, name: str, module: Any) -> None:
 
     Its table of callbacks is private. Without it the program is the same, but compiled anew.
     """
-    callbacks = getattr(jax_internals, "_sharding_callbacks", {})
+    callbacks = _jax_internals.partitioning_callbacks()
     address = operation.attributes["backend_config"].value.encode()
     if address in callbacks:
         module.add_keepalive(callbacks.setdefault(name.encode(), callbacks[address]))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fused._arguments import options
+from jax_fused._check.cases import normal
 from jax_fused._steps import ACTIVATIONS, Step
 
 
@@ -41,11 +42,6 @@ def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
 
     with float64():
         return jax.tree.map(np.asarray, jax.jit(function)(*jax.tree.map(widen, arguments)))
-
-
-def normal(seed: Any, shape: Sequence[int], dtype: Any = jnp.float32, scale: float = 1.0) -> Any:
-    """Seeded normal data. `seed` may be a NumPy generator."""
-    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
 
 
 def native_errors(
