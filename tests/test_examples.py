@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_fused as jf
-from jax_fused._tuning import race
+from jax_fused._tuning import device_time, race
 from tests.tuning.conftest import Clock, forget
 
 pytestmark = pytest.mark.backend("cpu")
@@ -49,7 +49,8 @@ def losses(output):
 @pytest.mark.sampled(0)
 def test_the_demo_learns_and_fails_below_its_accuracy(mnist, capsys, monkeypatch, request):
     seconds = {"native": 1, "fused": 1, "xla_convolution": 9, "xla": 9, "plain": 9}
-    monkeypatch.setattr(race, "stopwatch", Clock(seconds, []))
+    monkeypatch.setattr(race, "stopwatch", clock := Clock(seconds, []))
+    monkeypatch.setattr(device_time, "stopwatch", clock.on_device)
     request.addfinalizer(forget)
     assert mnist.main(["--epochs", "2"]) == 1
     output = capsys.readouterr()

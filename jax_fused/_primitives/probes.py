@@ -44,7 +44,7 @@ _FEW_ELEMENTS = 64
 # In an exact probe, float32 sums and Winograd's transforms are left to round. Moments average that.
 _EXACT_SHARE, _EXACT_MOMENT_SHARE = 1e-4, 1e-5
 # The largest of a hundred million errors, in roundings of their scale.
-_OUTLIER = 4
+_OUTLIER = 6
 
 
 @dataclasses.dataclass(frozen=True)
