@@ -8,19 +8,15 @@ import jax
 
 import jax_fused as jf
 from jax_fused._arguments import options
+from jax_fused._clients import importing
 
 # Older releases call functions that JAX no longer has.
 _OLDEST_KERAS = (3, 10)
 _CHOOSE_JAX = "set the environment variable KERAS_BACKEND=jax before Keras is first imported"
 
-try:
+# Keras imports its back end, which is TensorFlow unless the user has chosen another.
+with importing(__name__, "keras", dict.fromkeys(("tensorflow", "torch", "openvino"), _CHOOSE_JAX)):
     import keras
-except ModuleNotFoundError as error:
-    # Keras imports its back end, which is TensorFlow unless the user has chosen another.
-    remedy = "install the `keras` extra" if error.name == "keras" else _CHOOSE_JAX
-    raise ImportError(
-        f"jax_fused.keras needs Keras on its JAX back end ({error}): {remedy}"
-    ) from error
 
 if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < _OLDEST_KERAS:
     raise ImportError(

@@ -10,13 +10,12 @@ from jax.nn.initializers import Initializer
 
 from jax_fused._arguments import options
 from jax_fused._arguments.options import ActivationLike, PaddingLike, Sizes
+from jax_fused._clients import importing
 from jax_fused._flax.layer import LayerCall, Weights, window_of
 from jax_fused._unit import RunningStats
 
-try:
+with importing(__name__, "flax"):
     import flax.linen as nn
-except ImportError as error:
-    raise ImportError("jax_fused.linen needs Flax: install the `flax` extra") from error
 
 __all__ = ["ConvBN", "ConvInstanceNorm", "ResNetUnit"]
 

@@ -7,12 +7,11 @@ from jax import Array
 
 import jax_fused as jf
 from jax_fused._arguments.options import ActivationLike, Sizes
+from jax_fused._clients import importing
 from jax_fused._flax.layer import LayerCall, Weights, window_of
 
-try:
+with importing(__name__, "flax"):
     from flax import nnx
-except ImportError as error:
-    raise ImportError("jax_fused.nnx needs Flax: install the `flax` extra") from error
 
 from jax_fused._flax.nnx_fuse import explain, fuse
 

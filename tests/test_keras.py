@@ -409,6 +409,7 @@ def test_bad_arguments_are_named():
         ("numpy", "", "RuntimeError: .* Keras is using 'numpy': .* KERAS_BACKEND=jax"),
         ("tensorflow", "tensorflow", "ImportError: .*tensorflow.* KERAS_BACKEND=jax"),
         ("jax", "keras", "ImportError: .* install the `keras` extra"),
+        ("jax", "scipy", "ImportError: .*scipy.* install the `keras` extra"),
     ],
 )
 @pytest.mark.sampled(1)

@@ -49,3 +49,12 @@ def test_imports_point_down_the_table():
     pairs = {(owner(path), module) for path in PACKAGE.rglob("*.py") for module in imports(path)}
     assert ("_primitives", "_native") in pairs
     assert [(user, used) for user, used in pairs if DEPTHS[used] < DEPTHS[user]] == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [(r"jax\._src|\._trace\b|\._to_xla", "_jax_internals.py"), (r"keras\.src", "internals.py")],
+)
+def test_a_librarys_private_names_are_in_one_module(pattern, home):
+    users = [path.name for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())]
+    assert users == [home]

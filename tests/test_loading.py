@@ -102,3 +102,14 @@ def test_the_reference_binds_no_primitive_of_this_package():
     step = jax.grad(lambda x: jf.reference.max_pool(jf.reference.conv_bn(x, KERNEL)[0], 2).sum())
     assert "jax_fused_" not in str(jax.make_jaxpr(step)(X))
     assert "jax_fused_" in str(jax.make_jaxpr(lambda x: jf.conv(x, KERNEL))(X))
+
+
+@pytest.mark.parametrize("module", ["linen", "nnx"])
+def test_a_flax_that_is_broken_is_not_called_absent(module, tmp_path):
+    script = f"import jax_fused.{module}"
+    absent = run_python(f"import sys; sys.modules['flax'] = None; {script}").stderr
+    assert absent.endswith("install the `flax` extra\n")
+    (tmp_path / "flax.py").write_text("import jax; jax.a_name_that_has_gone")
+    last_line = run_python(script, PYTHONPATH=str(tmp_path)).stderr.splitlines()[-1]
+    assert f"cannot itself be imported with jax {jax.__version__}" in last_line
+    assert "a_name_that_has_gone" in last_line and "extra" not in last_line

@@ -190,7 +190,7 @@ def test_max_pool_and_its_gradient(layer):
 
 @pytest.mark.parametrize("dtype", NATIVE_DTYPES)
 @pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.name)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(len(LAYERS))
 def test_each_kernel_family(case, dtype):
     assert_matches_reference(case.function, case.arrays(dtype), case.activation)
 

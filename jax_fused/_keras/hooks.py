@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import keras
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 import jax_fused as jf
+from jax_fused._keras.internals import get_keras_mask, set_keras_mask
 from jax_fused._notices import warn_once
 
 Method = Callable[..., Any]

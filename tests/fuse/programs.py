@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from tests.accuracy import normal
+from tests.fuse.bodies import BODIES, inside
 from tests.realistic import realistic
 
 
@@ -58,7 +59,7 @@ class _Builder:
 
     def __init__(self, seed, parameter, as_documented=False):
         self.random, self.parameter = random.Random(seed), parameter
-        self.as_documented = as_documented
+        self.as_documented, self.nesting = as_documented, random.Random(-1 - seed)
         pick = self.random.choice
         self.is_large = self.chance(0.4)  # Enough channels and pixels for Winograd.
         self.rank = pick((2, 2, 2, 3) if self.is_large else (1, 2, 2, 3))
@@ -87,8 +88,22 @@ class _Builder:
         for layer in pick(
             (*layers, [self.rearranging_block], [self.block, self.rearranging_block])
         ):
-            x = layer(x)
+            x = self.nested(layer, x) if self.nesting.random() < 0.25 else layer(x)
         return x, self.extras
+
+    def nested(self, layer, x):
+        """The layer inside a body. The judge is given it bare, since that computes the same."""
+
+        def body(x):
+            earlier, first = list(self.earlier), len(self.extras)
+            y, made = layer(x), self.extras[first:]
+            self.earlier, self.extras = earlier, self.extras[:first]
+            return y, made
+
+        kind = self.nesting.choice(BODIES)
+        y, made = body(x) if self.as_documented else inside(kind, body, x)
+        self.extras += made
+        return y
 
     def trap(self, x):
         """A layer that is harmless as written, but not if it is narrowed, merged or misread."""

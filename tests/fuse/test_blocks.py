@@ -1,7 +1,6 @@
 """The parts of today's networks: each is found, is right, and leaves XLA nothing large."""
 
 import functools
-import math
 
 import equinox as eqx
 import flax.linen as nn
@@ -24,7 +23,6 @@ from tests.fuse.checks import (
     batch_norm,
     check,
     conv,
-    equations,
     fuse,
     large_arithmetic,
     not_emulated,
@@ -317,51 +315,12 @@ def repeated(x, factors=(2, 2)):
     return jnp.repeat(jnp.repeat(x, factors[0], 1), factors[1], 2)
 
 
-@pytest.mark.parametrize(
-    ("upsample", "options"),
-    [
-        (repeated, {}),
-        (lambda x: jax.image.resize(x, (4, 12, 10, 8), "nearest"), {"padding": ((0, 3), (-1, 0))}),
-        (
-            lambda x: jnp.broadcast_to(x[:, :, None, :, None], (4, 6, 2, 5, 2, 8)).reshape(
-                4, 12, 10, 8
-            ),
-            {},
-        ),
-        (lambda x: jnp.stack([x, x], 3).reshape(4, 6, 10, 8), {}),
-        (_with(repeated, factors=(1, 3)), {"rhs_dilation": (1, 2)}),
-        (lambda x: jax.vmap(lambda one: repeated(one[None])[0])(x), {"feature_group_count": 2}),
-    ],
-)
-def test_upsampling_is_never_written(upsample, options):
-    def layer(x, kernel):
-        return jax.nn.relu(conv(upsample(x), kernel, **options) + OFFSET)
-
-    kernel = SQUARE[:, :, :: options.get("feature_group_count", 1)]
-    check(layer, WIDE, kernel, fused=["upsample+conv+bias+relu"])
-    assert large_arithmetic(fuse(layer), WIDE, kernel, size=2 * WIDE.size) == []
-
-
-@pytest.mark.parametrize(("rank", "saving"), [(2, 2.25), (3, 3.375)])
-def test_each_phase_is_a_smaller_convolution(rank, saving):
-    def layer(x, kernel):
-        x = functools.reduce(lambda x, axis: x.repeat(2, axis), range(1, rank + 1), x)
-        return jf.reference.conv(x, kernel)
-
-    arguments = normal(0, (1, *[3] * rank, 4)), normal(1, (*[3] * rank, 4, 8))
-    check(layer, *arguments)
-    (options,) = (
-        e.params["options"] for e in equations(fuse(layer), *arguments) if "options" in e.params
-    )
-    assert 3**rank / (options.geometry.taps / math.prod(options.geometry.strides)) == saving
-
-
-@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
-def test_upsampling_and_then_padding(mode):
+@pytest.mark.parametrize(("mode", "name"), [("reflect", "reflect"), ("wrap", "circular")])
+def test_upsampling_and_then_padding(mode, name):
     def layer(x, kernel):
         return conv(padded(repeated(x), mode, ((1, 1), (1, 1))), kernel, padding="VALID")
 
-    check(layer, WIDE, SQUARE, fused=["upsample+conv"])
+    check(layer, WIDE, SQUARE, fused=[f"{name}_pad+conv"])
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -370,7 +329,7 @@ def test_upsampling_beside_a_skip(order):
         return batch_norm(conv(jnp.concatenate([repeated(x), skip][::order], -1), kernel))
 
     arguments = WIDE[:, :3, :2], WIDE[:, :, :4, :3], normal(0, (3, 3, 11, 8))
-    check(layer, *arguments, fused=["upsample+conv", "conv+add+batch_norm"])
+    check(layer, *arguments, fused=["conv+batch_norm"])
 
 
 @not_emulated
@@ -389,33 +348,22 @@ def test_upsampling_beside_a_skip(order):
         (lambda x: jnp.tile(x, (1, 2, 2, 1)), {}),
         (lambda x: jax.image.resize(x, (4, 9, 12, 8), "nearest"), {}),
         (lambda x: repeated(x).reshape(4, 10, 12, 8), {}),
-        (repeated, {"strides": (2, 1)}),
-        (repeated, {"rhs_dilation": (3, 3)}),
+        (repeated, {"padding": "VALID"}),
     ],
 )
-def test_what_only_looks_like_padding_or_upsampling(move, options):
+def test_what_only_looks_like_padding(move, options):
     check(lambda x, kernel: conv(move(x), kernel, **options), WIDE, SQUARE)
 
 
 @not_emulated
-def test_one_example_is_padded_and_upsampled_while_loading():
+def test_one_example_is_padded_while_loading():
     padding = eqx.nn.Conv2d(8, 8, 3, padding=1, padding_mode="REFLECT", key=jax.random.key(0))
     plain = eqx.nn.Conv2d(8, 8, 3, padding=1, key=jax.random.key(1))
 
     def layers(x):
         return plain(jax.image.resize(padding(x), (8, 12, 10), "nearest"))
 
-    check(layers, WIDE[0].transpose(2, 0, 1), fused=["reflect_pad+conv+bias", "upsample+conv+bias"])
-
-
-@not_emulated
-@pytest.mark.parametrize(("shape", "factor"), [((2, 1, 1, 256), 32), ((1, 4, 4, 1280), 2)])
-def test_upsampling_stays_if_the_merged_kernel_would_be_huge(shape, factor):
-    def layer(x, kernel):
-        return conv(repeated(x, (factor, factor)), kernel)
-
-    shapes = shape, (3, 3, shape[-1], shape[-1])
-    assert patterns(layer, *(jax.ShapeDtypeStruct(s, jnp.float32) for s in shapes)) == ["conv"]
+    check(layers, WIDE[0].transpose(2, 0, 1), fused=["reflect_pad+conv+bias", "conv+bias"])
 
 
 @not_emulated

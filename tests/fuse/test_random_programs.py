@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.fuse import networks
 from tests.fuse.checks import fuse, patterns, with_gradients
 from tests.fuse.float64 import MOST_RUNS, PLAIN_PRODUCTS, TF32, WINOGRAD, Judge
 from tests.fuse.programs import random_program
@@ -48,7 +49,7 @@ def test_the_programs_reach_every_kind_of_part():
     assert {part for pattern in found for part in pattern.split("+")} >= {
         *("conv", "conv_transpose", "max_pool", "batch_norm", "instance_norm", "group_norm"),
         *("bias", "scale", "add", "multiply", "relu", "leaky_relu", "prelu", "silu"),
-        *("gelu_tanh", "tanh", "elu", "positive_part", "layer_norm", "dense", "keep", "upsample"),
+        *("gelu_tanh", "tanh", "elu", "positive_part", "layer_norm", "dense", "keep"),
     }
 
 
@@ -70,3 +71,8 @@ def test_the_judge_agrees_with_plain_jax_before_consulting_it(seed):
     judge = judge_of(program, arrays)
     judge.check(jax.jit(with_gradients(program))(arrays))
     assert judge.runs < MOST_RUNS
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_networks_keep_the_guarantees(seed):
+    networks.KINDS[seed % len(networks.KINDS)](seed)(fuse)

@@ -67,7 +67,7 @@ BETWEEN = {
     "activation": (jnp.sin, "begins with sin"),
     "activation squared": (lambda y: y**2, "begins with a power"),
     "avg_pool": (lambda y: nn.avg_pool(y, (2, 2)), "average"),
-    "resize": (lambda y: jax.image.resize(y, (4, 12, 10, 8), "linear"), "nearest"),
+    "resize": (lambda y: jax.image.resize(y, (4, 12, 10, 8), "linear"), "no kernel"),
     "padding": (lambda y: jnp.pad(y, ((0, 0), (1, 1), (1, 1), (0, 0)), "mean"), "padding"),
     "indexing": (lambda y: y[:, ::-1], "moves elements"),
     "concatenation": (lambda y: jnp.concatenate([y, y], 1), "whole"),

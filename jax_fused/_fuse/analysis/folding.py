@@ -1,4 +1,4 @@
-"""Working out small arrays that depend on no argument, such as a resize's indices."""
+"""Working out small arrays that depend on no argument, such as a padding's indices."""
 
 import functools
 import math

@@ -97,6 +97,14 @@ class Meanings:
         elif value in self._boundaries.standardised and not self._has_tensors_moments(expression):
             self.restart(origin, value, meaning.layout)
 
+    def keep_rounding(self, origin: Origin, value: Value) -> None:
+        """Before `value` is widened. If a cast had rounded it, later steps start from that."""
+        if value in self._boundaries.round_trips and (meaning := self.of(origin, value)):
+            self.restart(origin, value, meaning.layout)
+            tensor = self._meanings[value].factors[0].tensor
+            tensor.is_rounded_by_cast = True
+            tensor.is_just_cast |= self._boundaries.round_trips[value]
+
     def restart(self, origin: Origin, value: Value, layout: Layout) -> None:
         """Makes later steps start from a tensor that holds just `value`."""
         if value in self._meanings and (meaning := self.as_tensor(origin, value, layout)):

@@ -1,6 +1,6 @@
 """Following slices, concatenations, broadcasts and gathers, to learn where each element came from.
 
-However a padding or an upsampling is spelt, it picks its source's elements one axis at a time.
+However a padding is spelt, it picks its source's elements one axis at a time.
 """
 
 import functools

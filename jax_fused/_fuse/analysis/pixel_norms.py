@@ -9,13 +9,14 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused._dtypes import sum_dtype
+from jax_fused._fuse.analysis.boundaries import Boundaries, is_widening
 from jax_fused._fuse.analysis.broadcasts import Broadcasts
 from jax_fused._fuse.analysis.elementwise import factors_of_product, number
 from jax_fused._fuse.analysis.expression import Expression, Meaning, Multiplier, as_rows, on_rows
@@ -33,6 +34,9 @@ _Polynomial = dict[_Term, float]
 _Axes = tuple[tuple[Factor, ...], ...]
 _MOST_TERMS = 12
 _TOLERANCE = 1e-6  # For constants such as 1 / channels, which were rounded.
+# An epsilon beside a sum of squares is divided by the channels, and so are the squares. Above this,
+# whatever that flushes to zero is less than a rounding of the epsilon.
+_LEAST_RESCALED_EPSILON = 2.0**-100
 _ROOT_POWERS = {"sqrt": 1, "rsqrt": -1}
 
 
@@ -65,7 +69,7 @@ class PixelNorms:
     def __init__(
         self,
         nodes: Sequence[Equation],
-        standardised: Container[Value],
+        boundaries: Boundaries,
         hints: Hints,
         broadcasts: Broadcasts,
         meanings: Meanings,
@@ -81,8 +85,9 @@ class PixelNorms:
         self._roots = {
             value
             for value in (hints.feature_maps if is_wanted else ())
-            if value in standardised and _has_pixels_and_channels(self._layouts[value])
+            if value in boundaries.standardised and _has_pixels_and_channels(self._layouts[value])
         }
+        self._round_trips = boundaries.round_trips
         self._forms: dict[Value, _Form] = {}
 
     def visit(self, node: Equation) -> bool:
@@ -96,6 +101,7 @@ class PixelNorms:
         if (
             not is_alone
             or out.dtype is None
+            or self._undoes_a_cast(node)
             or out.dtype not in (root.dtype, sum_dtype(root.dtype))
         ):
             return False
@@ -104,6 +110,12 @@ class PixelNorms:
             return self._define(node, form)
         except (_NoForm, Unsupported):
             return False
+
+    def _undoes_a_cast(self, node: Equation) -> bool:
+        """The algebra would forget that rounding. A root's own has already happened."""
+        operand = node.inputs[0]
+        is_rounded = operand in self._round_trips and operand not in self._roots
+        return is_rounded and is_widening(node) and self._round_trips[operand]
 
     def _form_of(self, value: Value) -> _Form | None:
         if value in self._roots:
@@ -245,6 +257,8 @@ def _spread_of(polynomial: _Polynomial) -> tuple[Step, float]:
     factor, epsilon = polynomial.get(_term(variance=1), 0), polynomial.get(_ONE, 0)
     for name, spread in _SPREADS.items() if factor > 0 and 0 <= epsilon < math.inf else ():
         if not _sum(polynomial, _product(spread, {_ONE: -factor})).keys() - {_ONE}:
+            if factor != 1 and 0 < epsilon / factor < _LEAST_RESCALED_EPSILON:
+                raise _NoForm
             return Step(name, alpha=epsilon / factor), factor
     raise _NoForm
 

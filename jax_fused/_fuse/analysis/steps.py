@@ -10,6 +10,7 @@ from jax import lax
 from jax_fused._dtypes import NATIVE_DTYPES, sum_dtype
 from jax_fused._fuse.analysis import elementwise
 from jax_fused._fuse.analysis.activations import Found, activation_ending_in
+from jax_fused._fuse.analysis.boundaries import is_widening
 from jax_fused._fuse.analysis.broadcasts import Broadcasts
 from jax_fused._fuse.analysis.expression import (
     Expression,
@@ -42,6 +43,8 @@ class Steps:
     def conversion(self, node: Equation) -> None:
         """Widening changes nothing, and rounding is what stages do as they write."""
         origin, (operand,), (out,) = node.origin, node.inputs, node.outputs
+        if is_widening(node):
+            self.meanings.keep_rounding(origin, operand)
         if out in self.findings.proposals or not (meaning := self.meanings.of(origin, operand)):
             return
         expression, *others = meaning.factors

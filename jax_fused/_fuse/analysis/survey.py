@@ -32,7 +32,7 @@ def analyse(graph: Graph, implementation: Implementation) -> Findings:
     statistics = Statistics(implementation, broadcasts, meanings, findings)
     convolutions = Convolutions(implementation, users, hints, meanings, findings)
     cores, slices = Cores(implementation, meanings, findings), Slices(layouts, meanings)
-    pixel_norms = PixelNorms(nodes, boundaries.standardised, hints, broadcasts, meanings)
+    pixel_norms = PixelNorms(nodes, boundaries, hints, broadcasts, meanings)
     steps = Steps(users, layouts, broadcasts, meanings, statistics, findings)
     rules: dict[str, Callable[[Equation], None]] = {
         "conv_general_dilated": convolutions.convolution,

@@ -118,7 +118,7 @@ def _forward(node: Equation) -> Reading:
         lhs.shape[lhs_spec[1]],
         out.shape[out_spec[1]],
         params["feature_group_count"],
-        precision(params["precision"] or "default"),
+        _precision(params["precision"]),
     )
     return Reading(
         "conv",
@@ -225,9 +225,13 @@ def _geometry_between(
         least = (count - 1) * stride + reach - size - low
         padding.append((low, 0 if -stride < least < 0 else least))
     sizes = (tuple(inputs), window, strides, tuple(padding), dilation)
-    return Geometry(
-        *sizes, in_channels, out_channels, groups, precision(lax_precision or "default")
-    )
+    return Geometry(*sizes, in_channels, out_channels, groups, _precision(lax_precision))
+
+
+def _precision(asked: Any) -> lax.Precision:
+    """XLA's convolutions take no dot algorithm, and none would be more exact than "highest"."""
+    is_algorithm = isinstance(asked, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    return lax.Precision.HIGHEST if is_algorithm else precision(asked or "default")
 
 
 def _check_sizes(geometry: Geometry) -> None:

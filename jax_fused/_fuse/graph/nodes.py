@@ -41,6 +41,9 @@ class Value:
     equation: "Equation | None" = None  # The producer that the user wrote.
     name: Name = ()  # Of an argument or a constant: where the user keeps it.
     outer: "Value | None" = None  # Of the input of a loop's or a call's body: what is passed.
+    # Of a tensor that the program casts to 16 bits and back: no stage may skip that rounding.
+    is_rounded_by_cast: bool = False
+    is_just_cast: bool = False  # With no step after the cast, so that even its sum must see it.
 
     @classmethod
     def of(cls, aval: Any) -> "Value":

@@ -16,7 +16,7 @@ _CAUSES = {
     "pool": "the only pooling kernel is the maximum",
     "concatenation": "it is needed whole: only an ungrouped convolution can read the parts",
     "padding": "only a convolution straight after it takes padding in, and of one mode",
-    "resize": "only nearest upsampling by whole factors, before an unstrided convolution, is fused",
+    "resize": "there is no kernel for resizing",
     "indexing": "it picks or moves elements, and is not a wide split of a convolution's channels",
     "matrix_product": "only the product of a feature map's channels with a matrix is fused",
     "random_numbers": "XLA draws random numbers, and a kernel can only apply the mask",

@@ -123,7 +123,7 @@ def _into_previous_chain(node: StageNode, users: Users) -> StageNode | None:
     ):
         return None
     # A convolution writes one type, and a chain does not round in the middle.
-    is_rounded = x.dtype.itemsize < host.inputs[0].dtype.itemsize
+    is_rounded = x.is_rounded_by_cast or x.dtype.itemsize < host.inputs[0].dtype.itemsize
     if is_rounded or (name == "out" and _mixes_types(node)):
         return None
     if host.stage is conv_forward and host.operands["x"] in node.inputs:
@@ -152,7 +152,7 @@ def _into_residual(node: StageNode, users: Users) -> StageNode | None:
     host = _peer(node, users[y][0], pointwise)
     if not host or not _can_share_segments(host, node) or y.shape != host.operands["x"].shape:
         return None
-    if node.options.result_dtype or y.dtype != host.operands["x"].dtype:
+    if node.options.result_dtype or y.is_rounded_by_cast or y.dtype != host.operands["x"].dtype:
         return None
     links, plain = host.links("x"), Link(ADD, {"operand": y})
     if plain not in links:
@@ -234,6 +234,8 @@ def _sum_into_previous_stage(node: StageNode, users: Users) -> StageNode | None:
     if not host or node.options.x_steps or host.reduces or "mask" in host.results:
         return None
     if host.options.segments not in (1, node.options.segments) or host.options.has_pixel_norm:
+        return None
+    if node.operands["x"].is_just_cast:  # A stage sums its values before it rounds them.
         return None
     host.options = host.options.replace(segments=node.options.segments)
     host.produce("sum", node.results["sum"])

@@ -1,7 +1,8 @@
 """Making moments and convolutions read a concatenation's slices, so that it is never written."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from jax_fused._fuse.graph.loading import Graph
 from jax_fused._fuse.graph.nodes import Concatenation, Node, StageNode, Value
@@ -16,14 +17,13 @@ def take_moments_by_slice(nodes: Sequence[StageNode]) -> dict[StageNode, StageNo
     known: dict[tuple[Value, Options], tuple[StageNode, list[Value]]] = {}
     hosts = {}
 
-    def moments_of(
-        x: Value, reader: StageNode, results: Sequence[Value | None]
-    ) -> tuple[StageNode, list[Value]]:
+    def is_known(options: Options, x: Value) -> bool:
+        return (x, options) in known
+
+    def take_moments(x: Value, reader: StageNode, results: Sequence[Value | None]) -> None:
+        """Those of any slices are known."""
         if isinstance(x.producer, Concatenation):
-            parts = [
-                known.get((each, reader.options)) or moments_of(each, reader, (None, None))
-                for each in x.producer.inputs
-            ]
+            parts = [known[each, reader.options] for each in x.producer.inputs]
             host = parts[-1][0]
             joined = zip(*(values for _, values in parts), strict=True)
             values = [
@@ -31,12 +31,9 @@ def take_moments_by_slice(nodes: Sequence[StageNode]) -> dict[StageNode, StageNo
                 for rows, result in zip(joined, results, strict=True)
             ]
         else:
-            host = StageNode(reader.origin, moments, {"x": x}, reader.options, reader.label).follow(
-                reader
-            )
-            values = list(map(host.result, moments.moment_results))
+            host = StageNode(reader.origin, moments, {"x": x}, reader.options, reader.label)
+            values = list(map(host.follow(reader).result, moments.moment_results))
         known[x, reader.options] = host, values
-        return host, values
 
     for node in nodes:
         x, results = node.operands["x"], list(map(node.result, moments.moment_results))
@@ -45,10 +42,28 @@ def take_moments_by_slice(nodes: Sequence[StageNode]) -> dict[StageNode, StageNo
             for result, value in zip(results, earlier[1], strict=True):
                 Concatenation(node.origin, [value], result).follow(node)
         elif isinstance(x.producer, Concatenation):
-            hosts[node], _ = moments_of(x, node, results)
+            for part in _innermost_first(x, functools.partial(is_known, node.options)):
+                take_moments(part, node, results if part is x else (None, None))
+            hosts[node] = known[x, node.options][0]
         else:
             known[x, node.options] = node, results
     return hosts
+
+
+def _innermost_first(x: Value, is_done: Callable[[Value], bool]) -> Iterator[Value]:
+    """`x` and the slices within it, each after its own. The caller does each that it is given.
+
+    Concatenations can be nested more deeply than Python can recurse.
+    """
+    pending = [(x, False)]
+    while pending:
+        value, is_opened = pending.pop()
+        if is_done(value):
+            continue
+        if is_opened or not isinstance(value.producer, Concatenation):
+            yield value
+        else:
+            pending += [(value, True), *((part, False) for part in value.producer.inputs[::-1])]
 
 
 def copy_slices_once(graph: Graph) -> None:
@@ -83,17 +98,18 @@ class SliceReader:
             conv.operands |= {slices.slot("x", index): part for index, part in enumerate(parts)}
             conv.options = options.with_geometry(slices=tuple(part.shape[-1] for part in parts))
 
-    def _slices_of(self, x: Value, reader: Node) -> list[Value]:
-        if not isinstance(x.producer, Concatenation):
-            return [x]
-        if x not in self._slices:
-            parts = [p for each in x.producer.inputs for p in self._slices_of(each, reader)]
-            while len(parts) > slices.MOST_SLICES:  # The oldest are copied, once for all readers.
-                oldest = tuple(parts[: slices.MOST_SLICES])
-                if oldest not in self._joined:
-                    self._joined[oldest] = (
-                        Concatenation(reader.origin, oldest).follow(x.producer).output
-                    )
-                parts[: slices.MOST_SLICES] = [self._joined[oldest]]
+    def _slices_of(self, whole: Value, reader: Node) -> list[Value]:
+        for x in _innermost_first(whole, self._slices.__contains__):
+            if not isinstance(x.producer, Concatenation):
+                self._slices[x] = [x]
+                continue
+            parts: list[Value] = []
+            for part in (part for each in x.producer.inputs for part in self._slices[each]):
+                if len(parts) == slices.MOST_SLICES:  # The oldest are copied, once for all readers.
+                    if (oldest := tuple(parts)) not in self._joined:
+                        joining = Concatenation(reader.origin, oldest).follow(x.producer)
+                        self._joined[oldest] = joining.output
+                    parts = [self._joined[oldest]]
+                parts.append(part)
             self._slices[x] = parts
-        return self._slices[x]
+        return self._slices[whole]

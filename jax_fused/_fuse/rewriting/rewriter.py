@@ -1,6 +1,7 @@
 """Running a jaxpr with stages in place, inside its loops, branches and other calls too."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,12 +92,13 @@ class Rewriter:
         return jax.make_jaxpr(lambda *xs: self.run(Graph(param, call), xs))(*param.in_avals)
 
     def _run_checkpoint(self, node: Equation, arrays: Sequence[Any]) -> Sequence[Any]:
-        # The body may not have constants, so those of the calls inlined into it become operands.
-        graph = Graph(node.params["jaxpr"], node)
-        constants = list(graph.constants.values())
-        graph.inputs, graph.constants = [*graph.constants, *graph.inputs], {}
-        avals = [*map(jax.typeof, constants), *(v.aval for v in node.params["jaxpr"].invars)]
-        body = jax.make_jaxpr(lambda *xs: self.run(graph, xs))(*avals)
+        # The body may not have constants, so any that it gains become operands.
+        avals = [variable.aval for variable in node.params["jaxpr"].invars]
+        closed = jax.make_jaxpr(lambda *xs: self.run(Graph(node.params["jaxpr"], node), xs))(*avals)
+        constants, body = closed.consts, closed
+        if constants:
+            evaluate = functools.partial(jax.core.eval_jaxpr, opened(closed))
+            body = jax.make_jaxpr(evaluate)(list(map(jax.typeof, constants)), *avals)
         changes = {"jaxpr": opened(body)}
         if node.params["policy"] is jax.checkpoint_policies.dots_saveable:
             changes["policy"] = _dots_and_convolution_stages_saveable
