@@ -46,7 +46,6 @@ def losses(output):
     return [float(line[:5]) for line in lines if line]
 
 
-@pytest.mark.sampled(0)
 def test_the_demo_learns_and_fails_below_its_accuracy(mnist, capsys, monkeypatch, request):
     seconds = {"native": 1, "fused": 1, "xla_convolution": 9, "xla": 9, "plain": 9}
     monkeypatch.setattr(race, "stopwatch", clock := Clock(seconds, []))

@@ -19,7 +19,6 @@ def resident_bytes():
 
 @pytest.mark.backend("cpu")
 @pytest.mark.skipif(not STATM.exists(), reason="needs /proc")
-@pytest.mark.sampled(0)
 def test_ten_thousand_training_steps_keep_memory_flat():
     x, native = jnp.asarray(normal(0, (4, 16, 16, 16))), {"implementation": "native"}
 

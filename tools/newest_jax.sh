@@ -3,7 +3,7 @@
 #
 # Usage: newest_jax.sh install    installs the package as a user would, with build isolation
 #        newest_jax.sh test [PYTEST_ARGUMENT...]
-#                                 runs the Python-level tests, and compiles for an A100 and an H100
+#                                 tries each extra, runs the Python-level tests, and compiles for GPUs
 #
 # A client library that cannot be imported on the newest jax has its tests run on the newest jax on
 # which it can.
@@ -27,7 +27,10 @@ python=$venv/bin/python
 if [[ $1 == install ]]; then
   "$base" -m venv "$venv"
   "$python" -m pip install --quiet 'pip>=25.1'
-  JAX_FUSED_CUDA=OFF "$python" -m pip install --quiet --upgrade --group test 'jax[cuda13]' .
+  rm -rf "$venv/wheel"
+  JAX_FUSED_CUDA=OFF "$python" -m pip wheel --quiet --no-deps --wheel-dir "$venv/wheel" .
+  "$python" -m pip uninstall --quiet --yes jax_fused
+  "$python" -m pip install --quiet --upgrade --group test --group lock 'jax[cuda13]' "$venv"/wheel/*.whl
   exit
 fi
 shift
@@ -55,6 +58,7 @@ trap 'rm -rf "$left_out"' EXIT
 newest=${releases[0]}
 echo "Testing on jax $newest, the newest."
 on "$newest" -m jax_fused info
+tools/check_extras.sh "$python" "$venv"/wheel/*.whl "$newest"
 broken=$(on "$newest" -m tests.clients)
 # What depends on JAX's release mostly shows in any one case of a test.
 on "$newest" -m pytest "$@" --most-cases=1 --without="$broken" --left-out="$left_out" \
@@ -63,7 +67,8 @@ on "$newest" -m pytest "$@" --most-cases=1 --without="$broken" --left-out="$left
 
 for client in $broken; do
   for release in "${releases[@]:1}"; do
-    still_broken=$(on "$release" -m tests.clients "$client")
+    still_tools/check_extras.sh "$python" "$venv"/wheel/*.whl "$newest"
+broken=$(on "$release" -m tests.clients "$client")
     if [[ -z $still_broken ]]; then
       echo "Testing $client on jax $release, the newest on which it can be imported."
       on "$release" -m pytest "$@" --most-cases=1 "@$left_out/$client"

@@ -4,11 +4,13 @@ Each expands by splitting off one thing as a pass of its own: a chain, joining i
 padding. That ends in `lax`.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_fused import _lax
@@ -333,9 +335,18 @@ class _ConvKernelGrad(_Convolution):
             return values
         if options.dy_steps:
             return self._after_prologue("dy", operands, results, options)
-        dkernel = _lax.conv_kernel_grad(
-            operands["x"], operands["dy"], options.window, options.for_cpu
+        x, dy = operands["x"], operands["dy"]
+        gradient = functools.partial(
+            _lax.conv_kernel_grad, geometry=options.window, for_cpu=options.for_cpu
         )
+        if options.sums_by_sample and options.kernels == 1:
+            dkernel, _ = lax.scan(
+                lambda total, sample: (total + gradient(*sample), None),
+                jnp.zeros(options.window.kernel_shape, x.dtype),
+                (x[:, None], dy[:, None]),
+            )
+        else:
+            dkernel = gradient(x, dy)
         return {"dkernel": dkernel.astype(sum_dtype(operands["x"].dtype))}
 
     def is_linear(self, unknown: Collection[str], results: Names, options: Options) -> bool:

@@ -108,6 +108,9 @@ class Layer:
     def reference(self, arguments: Arrays) -> Arrays:
         options = self._on(PLAIN).replace(result_dtype=None)
         if options.geometry:
+            # One long sum in float32 can be off by more than the highest precision allows.
+            is_highest = options.window.precision == lax.Precision.HIGHEST
+            options = options.replace(sums_by_sample=is_highest)
             options = options.with_geometry(precision=lax.Precision.HIGHEST)
         floating = {n: a for n, a in arguments.items() if jnp.issubdtype(a.dtype, jnp.floating)}
         return self._both_passes(arguments | jax.tree.map(widened, floating), options)

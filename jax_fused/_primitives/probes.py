@@ -97,6 +97,9 @@ class Probes:
             share = _EXACT_MOMENT_SHARE if is_moment else _EXACT_SHARE
             return Allowance(_epsilon(array.dtype), share, math.inf, least_scale or math.ulp(0))
         unit = max(self._rounding(backend), _epsilon(array.dtype))
+        if self.stage.role(slot) is Role.WEIGHTS:
+            # The reference's own error, which passes 1e-5 only with over 100,000 pixels a sample.
+            unit = max(unit, 2.0**-25 * math.sqrt(self._pixels / self._tensor.shape[0]))
         return Allowance(unit, _OUTLIER * unit, unit, least_scale)
 
     def _rounding(self, backend: Backend) -> float:

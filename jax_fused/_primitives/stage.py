@@ -51,6 +51,8 @@ class Options:
     plan: str = ""  # To use where the back end lists it, in place of the one that it prefers.
     name: str = ""  # The user's name for the layer, which profiles show.
     for_cpu: bool = dataclasses.field(default=False, repr=False)  # Set while lowering for one.
+    # Makes `lax` add up a kernel gradient a sample at a time, which is slower and more accurate.
+    sums_by_sample: bool = dataclasses.field(default=False, repr=False)
     # Differentiation gives this to a forward call and to all the stages of its backward pass.
     layer: "LayerTag | None" = dataclasses.field(default=None, repr=False)
 

@@ -40,7 +40,7 @@ def test_a_training_step_of_a_small_resnet():
 
 @not_emulated
 @pytest.mark.parametrize("train", [True, False])
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 def test_resnet_50(train):
     """At an eighth of the usual width, since only the structure matters."""
     loss, (params, stats, x) = prepared(models.ResNet(width=8), normal(0, (4, 48, 48, 3)), train)
