@@ -62,7 +62,12 @@ def hold_contest(
 ) -> Outcome:
     """Needs a thread with no trace in progress. Routes that take `broken` kernels sit out."""
     try:
-        with jax.default_device(target.device), jax.transfer_guard("allow"):
+        with (
+            jax.default_device(target.device),
+            jax.transfer_guard("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
             return _Contest(layer, target, aim, broken, advance).run()
     except (Unmeasurable, DeviceLost):
         raise

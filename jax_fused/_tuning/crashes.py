@@ -16,7 +16,10 @@ from jax_fused._tuning.contestant import Contestant
 from jax_fused._tuning.target import Target
 
 PLEASE_REPORT = "Please report this, with the file that `python -m jax_fused report` writes."
-_UNTRIED = "a kernel may have crashed here before, and no separate process can get the device"
+_UNTRIED = (
+    "its cache shows that a kernel may have crashed on this device, and no separate process can "
+    "get the device to try the layer"
+)
 
 _lost: dict[Any, str] = {}  # What to tell the user of each device that this process has ruined.
 

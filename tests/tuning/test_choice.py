@@ -312,3 +312,15 @@ def test_jaxs_cache_does_not_freeze_the_routes_of_a_run_that_could_not_measure(
     second, third = key_of_a_new_process(), key_of_a_new_process()
     assert not is_native and second[1] and second[0] not in (makeshift, later_in_that_process)
     assert (second == third) == (folder == "kept")
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("enable_x64", True), ("numpy_dtype_promotion", "strict"), ("debug_nans", True)],
+)
+def test_the_users_global_settings_do_not_stop_a_measurement(option, value, request):
+    before = getattr(jax.config, f"jax_{option}")
+    request.addfinalizer(lambda: jax.config.update(f"jax_{option}", before))
+    jax.config.update(f"jax_{option}", value)
+    step = jax.jit(jax.grad(lambda x: jf.max_pool(jf.layer_norm(jf.conv(x, KERNEL)), 2).sum()))
+    assert "conv_forward" in step.lower(X).as_text()
