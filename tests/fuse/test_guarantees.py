@@ -100,6 +100,14 @@ def test_a_tiny_epsilon_is_kept(epsilon, total, size):
     assert epsilon < 1e-12 or patterns(layer, x) == ["conv+rms_norm"]
 
 
+def test_a_huge_epsilon_is_kept():
+    def layer(x):
+        y = conv(x, SQUARE)
+        return y * lax.rsqrt((y * y).mean(-1, keepdims=True) * 1e-4 + 3e38)
+
+    assert_close(fuse(layer)(WIDE), jax.jit(layer)(WIDE), 5e-3)
+
+
 def there_and_back(y, dtype):
     return y.astype(dtype).astype(F32)
 

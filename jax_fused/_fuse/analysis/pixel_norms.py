@@ -34,9 +34,9 @@ _Polynomial = dict[_Term, float]
 _Axes = tuple[tuple[Factor, ...], ...]
 _MOST_TERMS = 12
 _TOLERANCE = 1e-6  # For constants such as 1 / channels, which were rounded.
-# An epsilon beside a sum of squares is divided by the channels, and so are the squares. Above this,
-# whatever that flushes to zero is less than a rounding of the epsilon.
-_LEAST_RESCALED_EPSILON = 2.0**-100
+# An epsilon beside a sum of squares is divided by the channels, and so are the squares. This near
+# to 1, it cannot overflow, and whatever is flushed to zero is less than a rounding of it.
+_EPSILON_OCTAVES = 100
 _ROOT_POWERS = {"sqrt": 1, "rsqrt": -1}
 
 
@@ -257,7 +257,7 @@ def _spread_of(polynomial: _Polynomial) -> tuple[Step, float]:
     factor, epsilon = polynomial.get(_term(variance=1), 0), polynomial.get(_ONE, 0)
     for name, spread in _SPREADS.items() if factor > 0 and 0 <= epsilon < math.inf else ():
         if not _sum(polynomial, _product(spread, {_ONE: -factor})).keys() - {_ONE}:
-            if factor != 1 and 0 < epsilon / factor < _LEAST_RESCALED_EPSILON:
+            if factor != 1 and epsilon and abs(math.log2(epsilon / factor)) > _EPSILON_OCTAVES:
                 raise _NoForm
             return Step(name, alpha=epsilon / factor), factor
     raise _NoForm
