@@ -21,13 +21,16 @@ declare -A modules=(
 for release in "$oldest" "$3"; do
   for extra in flax keras examples bench cuda12 cuda13; do
     "$python" -m uv venv --quiet --clear --python "$python" venv
-    install=("$python" -m uv pip install --quiet --python venv "$wheel[$extra]" "jax==$release")
+    wanted="jax==$release"
+    # JAX's CUDA plugins can lag behind it.
+    [[ $extra != cuda* ]] || wanted="jax<=$release"
+    install=("$python" -m uv pip install --python venv "$wheel[$extra]" "$wanted")
     if [[ ! -v modules[$extra] ]]; then
-      "${install[@]}" --dry-run
-      echo "$extra on jax $release: resolved"
+      plan=$("${install[@]}" --dry-run 2>&1) || { echo "$plan" >&2 && exit 1; }
+      echo "$extra on jax $release: resolves with $(grep -o 'jax==.*' <<<"$plan")"
       continue
     fi
-    "${install[@]}"
+    "${install[@]}" --quiet
     for module in ${modules[$extra]}; do
       if error=$(venv/bin/python -c "import $module" 2>&1); then
         echo "$extra on jax $release: $module imports"
