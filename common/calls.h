@@ -98,6 +98,7 @@ struct Step {
   float alpha;
   bool per_pixel;       // `operand` has one channel, which stands for all.
   bool wide_operand;    // `operand` and `gradient` are float32, and the tensor is not.
+  bool rounds_sums;     // They follow the rounding of `dx` or `gradient`: see rounded_sums.h.
   const void* operand;  // Counts as zero if absent, which only an `add` going backward may be.
   Affine affine;
   const float* alphas;

@@ -42,6 +42,18 @@ void DecodeOperand(const Buffer& operand, ffi::DataType type, Shape shape, Step&
   step.operand = operand.As(type, shape);
 }
 
+// They take the place of the plain ones, which are then left in the frame and refused.
+bool DecodeRoundedSums(Frame& frame, const std::string& prefix, const Buffer& tensor,
+                       Segments& segments, Step& step) {
+  const Buffer sum = frame.Result(prefix + "rounded_sum");
+  const Buffer centred_sum = frame.Result(prefix + "rounded_centred_sum");
+  if (!sum && !centred_sum) return false;
+  Require(tensor.type != ffi::F32, "rounded sums need a 16-bit tensor");
+  step.sum = segments.Rows(sum.Required(), tensor);
+  step.centred_sum = segments.Rows(centred_sum.Required(), tensor);
+  return true;
+}
+
 // `prefix` begins the names of its slots.
 Step DecodeStep(Frame& frame, std::string_view word, const std::string& prefix,
                 const Buffer& tensor, ChainUse use, Segments& segments) {
@@ -80,6 +92,8 @@ Step DecodeStep(Frame& frame, std::string_view word, const std::string& prefix,
   }
   if (use == ChainUse::kForward) return step;
 
+  step.rounds_sums = traits.affine && DecodeRoundedSums(frame, prefix, tensor, segments, step);
+  if (step.rounds_sums) return step;
   if (traits.affine || traits.alphas) step.sum = rows(frame.Result(prefix + "sum"));
   if (traits.affine) step.centred_sum = rows(frame.Result(prefix + "centred_sum"));
   return step;
@@ -118,6 +132,9 @@ Chain DecodeChain(Frame& frame, const std::string& name, const Buffer& tensor, C
     const std::string prefix = name + std::to_string(i) + '_';
     chain.steps[i] = DecodeStep(frame, words[i], prefix, tensor, use, segments);
     chain.steps[i].alpha = alphas[i];
+    const bool is_stored = chain.steps[i].kind == kAddAffine || (i == 0 && !chain.norm);
+    Require(is_stored || !chain.steps[i].rounds_sums,
+            "only a chain's first affine, or an added one, has rounded sums");
   }
   Require(!chain.norm || AsInputNorm(chain), "only one activation may follow a layer or RMS norm");
   return chain;

@@ -71,6 +71,7 @@ inline bool HasMask(const Activation& activation) {
 // The sums of an affine step going backward. Together or not at all.
 struct BackwardSums {
   float *plain, *centred;
+  bool rounded;
 
   constexpr explicit operator bool() const { return plain != nullptr; }
 };
@@ -96,6 +97,7 @@ struct ResidualInput {
   Affine residual_affine;
   BackwardSums sums;
   float* residual_centred;  // Comes with `sums`.
+  float* residual_plain;    // Comes with that, if all the sums are rounded.
   void* dresidual;
 };
 
@@ -143,6 +145,7 @@ struct NormaliseBackwardCall : NormaliseOperands {
   void* dresidual;  // g, or g * residual_affine.scale
   BackwardSums sums;
   float* residual_centred;  // Sum of g * (residual - residual_affine.mean); comes with `sums`.
+  float* residual_plain;    // Comes with that, if all the sums are rounded.
 
   bool has_extras() const { return dsum || add || mixes_types(); }
 };
@@ -173,6 +176,17 @@ inline std::optional<Parts> PartsOf(const Chain& chain) {
   return parts;
 }
 
+inline BackwardSums SumsOf(const Step& step) {
+  return {step.sum, step.centred_sum, step.rounds_sums};
+}
+
+// Unless they are rounded, the added affine's plain sum is the first affine's, and is not repeated.
+inline bool HasCompiledSums(const Parts& parts) {
+  const Step &affine = parts.affine, &add = parts.add;
+  if (add.rounds_sums) return affine.rounds_sums;
+  return !add.sum && (!add.centred_sum || affine.sum);
+}
+
 inline NormaliseOperands OperandsOf(const PointwiseOperands& call, const Parts& parts) {
   return {call.dtype,          call.extent,
           call.workspace,      call.x,
@@ -187,7 +201,7 @@ inline std::optional<InputNorm> AsInputNorm(const Chain& chain) {
   const auto parts = matching::PartsOf(chain);
   if (!parts || parts->adds || (chain.count > 0 && !parts->affine.affine)) return {};
   const Step& step = parts->affine;
-  return InputNorm{step.affine, parts->activation, {step.sum, step.centred_sum}, chain.norm};
+  return InputNorm{step.affine, parts->activation, matching::SumsOf(step), chain.norm};
 }
 
 inline std::optional<NormGradient> AsNormGradient(const Chain& chain) {
@@ -202,9 +216,9 @@ inline std::optional<ResidualInput> AsResidualInput(const Chain& chain) {
   if (!parts || chain.norm || !parts->affine.affine || !parts->adds) return {};
   const Step &affine = parts->affine, &add = parts->add;
   if (!TiedRelu::Matches(parts->activation) || add.wide_operand) return {};
-  if (add.sum || (add.centred_sum && !affine.sum) || (add.affine && !add.operand)) return {};
-  return ResidualInput{affine.affine,   add.operand, add.affine, {affine.sum, affine.centred_sum},
-                       add.centred_sum, add.gradient};
+  if (!matching::HasCompiledSums(*parts) || (add.affine && !add.operand)) return {};
+  return ResidualInput{affine.affine,   add.operand, add.affine,  matching::SumsOf(affine),
+                       add.centred_sum, add.sum,     add.gradient};
 }
 
 inline std::optional<OutputNorm> AsOutputNorm(const Chain& chain) {
@@ -261,7 +275,7 @@ inline std::optional<NormaliseBackwardCall> Compiled(const PointwiseBackwardCall
   const auto parts = matching::PartsOf(call.chain);
   if (!parts || !parts->affine.affine || call.chain.norm) return {};
   const Step &affine = parts->affine, &add = parts->add;
-  if (add.sum || (add.centred_sum && !affine.sum)) return {};
+  if (!matching::HasCompiledSums(*parts)) return {};
   const bool needs_z = !call.mask && parts->activation.kind >= 0;
   if (add.affine && !add.operand && (needs_z || add.centred_sum)) return {};
   return NormaliseBackwardCall{matching::OperandsOf(call, *parts),
@@ -271,8 +285,9 @@ inline std::optional<NormaliseBackwardCall> Compiled(const PointwiseBackwardCall
                                call.mask,
                                call.dx,
                                add.gradient,
-                               {affine.sum, affine.centred_sum},
-                               add.centred_sum};
+                               matching::SumsOf(affine),
+                               add.centred_sum,
+                               add.sum};
 }
 
 }  // namespace jax_fused

@@ -81,6 +81,7 @@ struct Sink {
   const Chain *out_chain = nullptr, *x_chain = nullptr;
   const void* add = nullptr;
   const Slices* slices = nullptr;
+  bool rounds_sums = false;  // Of `affine`, going backward.
 };
 
 // What a block of a reduction leaves: `planes` rows of per-channel floats, one for each sum.

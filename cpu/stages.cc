@@ -75,6 +75,7 @@ Convolution ProblemOf(const ConvInputGradCall& call) {
   Sink sink = SinkOf(call.dtype, call.dx, g.in_channels, call.out_chain, call.x, &call.x_chain);
   if (call.add) (call.x ? sink.add : sink.addend) = call.add;
   sink.slices = SlicesOf(call);
+  sink.rounds_sums = call.x_chain.steps[0].rounds_sums;
   return {.gather = Gather(call, true),
           .source = SourceOf(call.dtype, call.dy, g.out_channels, call.dy_chain),
           .weights = WeightsOf(call, call.kernel, true),

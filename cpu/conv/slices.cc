@@ -42,7 +42,8 @@ Sink SliceOf(const Sink& whole, const Slice& slice, int segment) {
           .x = slice.x,
           .affine = RowOf(whole.affine, whole.channels, slice, segment),
           .activation = whole.activation,
-          .add = slice.x ? slice.add : nullptr};
+          .add = slice.x ? slice.add : nullptr,
+          .rounds_sums = whole.rounds_sums};
 }
 
 void CopyRows(const Kernels& kernels, const Source& source, const RowCopy& copy) {

@@ -187,8 +187,41 @@ class StepOperands {
   });
 }
 
-// Takes `g` from the step's output to its input. Its sums go to the planes just before `plane`,
-// which moves back over them.
+inline void AddTensor(const Sheet& sheet, const void* tensor, SheetValues& values) {
+  if (!tensor) return;
+  SheetValues terms;
+  sheet.Read(sheet.dtype(), tensor, terms);
+  for (int i = 0; i < sheet.count(); ++i) values[i] = values[i] + terms[i];
+}
+
+// Adds an affine's rounded sums to `plane` and the next. `g` is the gradient of the step's output,
+// and `add` is what joins the gradient of its input before that is stored.
+[[gnu::flatten, gnu::noinline]] void AddRoundedSums(const Step& step, const Sheet& sheet,
+                                                    const SheetValues& input, const SheetValues& g,
+                                                    const void* add, const Partial& partial,
+                                                    int plane) {
+  const bool is_added = step.kind == Steps::kIndexOf<steps::AddAffine>;
+  const DType dtype = Widened(sheet.dtype(), step.wide_operand);
+  const StepOperands<steps::AddAffine> operands(step, sheet);
+  SheetValues unrounded, terms, centred_terms;
+  for (int cell = 0; cell < sheet.count(); ++cell)
+    unrounded[cell] = g[cell] * operands.At(cell, 0).scale.v;
+  if (!is_added) AddTensor(sheet, add, unrounded);
+  for (int cell = 0; cell < sheet.count(); ++cell) {
+    terms[cell] = AsStored(dtype, g[cell], operands.At(cell, 0).scale.v, unrounded[cell]);
+    for (int row = 0; row < kStripRows; ++row) {
+      const StepInputs<Number> in = operands.At(cell, row);
+      const Number v = is_added ? in.operand : input[cell].row[row];
+      centred_terms[cell].row[row] =
+          steps::Affine::Reverse(v, Number(terms[cell].row[row]), in).centred_sum.v;
+    }
+  }
+  sheet.AddTo(partial, plane, terms);
+  sheet.AddTo(partial, plane + 1, centred_terms);
+}
+
+// Takes `g` from the step's output to its input. Its sums, unless they are rounded, go to the
+// planes just before `plane`, which moves back over them.
 [[gnu::flatten, gnu::noinline]] void StepBackward(const Step& step, const Sheet& sheet,
                                                   const SheetValues& input, SheetValues& g,
                                                   const Partial& partial, int& plane) {
@@ -209,6 +242,7 @@ class StepOperands {
   });
   if (step.gradient)
     sheet.Write(Widened(sheet.dtype(), step.wide_operand), step.gradient, gradient);
+  if (step.rounds_sums) return;
   if (step.centred_sum) sheet.AddTo(partial, --plane, centred_terms);
   if (step.sum) sheet.AddTo(partial, --plane, terms);
 }
@@ -217,16 +251,10 @@ inline void RunForward(const Chain& chain, const Sheet& sheet, SheetValues& valu
   for (int i = 0; i < chain.count; ++i) StepForward(chain.steps[i], sheet, values, values);
 }
 
-inline void AddTensor(const Sheet& sheet, const void* tensor, SheetValues& values) {
-  if (!tensor) return;
-  SheetValues terms;
-  sheet.Read(sheet.dtype(), tensor, terms);
-  for (int i = 0; i < sheet.count(); ++i) values[i] = values[i] + terms[i];
-}
-
-// Takes `g` backward through chain(x).
-inline void RunBackward(const Chain& chain, const Sheet& sheet, const void* x, SheetValues& g,
-                        const Partial& partial) {
+// Takes `g` backward through chain(x). The caller will then add `add`, which rounded sums allow
+// for.
+inline void RunBackward(const Chain& chain, const Sheet& sheet, const void* x, const void* add,
+                        SheetValues& g, const Partial& partial) {
   if (chain.count == 0) return;
   SheetValues inputs[kMaxSteps];
   sheet.Read(sheet.dtype(), x, inputs[0]);
@@ -234,7 +262,9 @@ inline void RunBackward(const Chain& chain, const Sheet& sheet, const void* x, S
     StepForward(chain.steps[i - 1], sheet, inputs[i - 1], inputs[i]);
   }
   for (int i = chain.count - 1, plane = partial.planes(); i >= 0; --i) {
-    StepBackward(chain.steps[i], sheet, inputs[i], g, partial, plane);
+    const Step& step = chain.steps[i];
+    if (step.rounds_sums) AddRoundedSums(step, sheet, inputs[i], g, add, partial, plane -= 2);
+    StepBackward(step, sheet, inputs[i], g, partial, plane);
   }
 }
 

@@ -107,7 +107,7 @@ void Normalise(const NormaliseCall& call, const RowBlock& block) {
                                                   : NormaliseBlock<false>(call, block);
 }
 
-template <bool kGeneral>
+template <bool kGeneral, bool kRoundsSums>
 [[gnu::flatten, gnu::noinline]] void NormaliseBackwardBlock(const NormaliseBackwardCall& call,
                                                             const RowBlock& block) {
   const BlockOperands<kGeneral> in(call, block);
@@ -118,6 +118,7 @@ template <bool kGeneral>
   const uint8_t* const mask = call.mask;
   void *const dx = call.dx, *const dresidual = call.dresidual;
   const bool sums_residual = call.residual_centred != nullptr;
+  const bool rounds_residual = call.residual_plain != nullptr;
   const Partial partial(block.partial, block.channel);
   if (partial) partial.Clear(block.channels);
 
@@ -134,20 +135,29 @@ template <bool kGeneral>
     } else if (in.activate) {
       g = in.activate.TimesSlope(in.LoadZ(rows, channel, lanes), g);
     }
-    if (partial) {
-      partial.Add(0, channel, lanes, Sum(g));
-      partial.Add(1, channel, lanes,
-                  SumOfProducts(g, load(in.dtype, in.x) - per_channel(in.affine.mean)));
+    if (dx || partial) {
+      const Vec scale = per_channel(in.affine.scale);
+      auto gradient = g * scale;
+      if (kGeneral && add) gradient = gradient + load(in.dtype, add);
+      if (partial) {
+        auto summed = kRoundsSums ? AsStored(in.dtype, g, scale, gradient) : g;
+        partial.Add(0, channel, lanes, Sum(summed));
+        partial.Add(1, channel, lanes,
+                    SumOfProducts(summed, load(in.dtype, in.x) - per_channel(in.affine.mean)));
+      }
+      if (dx) Store(in.dtype, dx, rows, channel, gradient, lanes);
     }
     if (sums_residual) {
+      auto summed = g;
+      if (kRoundsSums && rounds_residual) {
+        const Vec scale = per_channel(in.residual_affine.scale);
+        summed = AsStored(in.residual_dtype, g, scale, g * scale);
+        partial.Add(2, channel, lanes, Sum(summed));
+      }
       const auto centred =
           load(in.residual_dtype, in.residual) - per_channel(in.residual_affine.mean);
-      partial.Add(2, channel, lanes, SumOfProducts(g, centred));
-    }
-    if (dx) {
-      auto gradient = g * per_channel(in.affine.scale);
-      if (kGeneral && add) gradient = gradient + load(in.dtype, add);
-      Store(in.dtype, dx, rows, channel, gradient, lanes);
+      partial.Add(kRoundsSums && rounds_residual ? 3 : 2, channel, lanes,
+                  SumOfProducts(summed, centred));
     }
     if (dresidual) {
       if (in.residual_affine.mean) g = g * per_channel(in.residual_affine.scale);
@@ -158,8 +168,13 @@ template <bool kGeneral>
 }
 
 void NormaliseBackward(const NormaliseBackwardCall& call, const RowBlock& block) {
-  call.has_extras() || !IsInline(call.activation) ? NormaliseBackwardBlock<true>(call, block)
-                                                  : NormaliseBackwardBlock<false>(call, block);
+  if (call.has_extras() || !IsInline(call.activation)) {
+    call.sums.rounded ? NormaliseBackwardBlock<true, true>(call, block)
+                      : NormaliseBackwardBlock<true, false>(call, block);
+  } else {
+    call.sums.rounded ? NormaliseBackwardBlock<false, true>(call, block)
+                      : NormaliseBackwardBlock<false, false>(call, block);
+  }
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ void PointwiseBackward(const PointwiseBackwardCall& call, const RowBlock& block)
       sheet.ReadChannels(call.dsum, dsum);
       for (int i = 0; i < sheet.count(); ++i) g[i] = g[i] + dsum[i];
     }
-    RunBackward(call.chain, sheet, call.x, g, partial);
+    RunBackward(call.chain, sheet, call.x, call.add, g, partial);
     if (!call.dx) return;
     AddTensor(sheet, call.add, g);
     sheet.Write(call.dtype, call.dx, g);

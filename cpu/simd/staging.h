@@ -203,12 +203,15 @@ void FinishThrough(const Sink& sink, const Tile& tile, Epilogue epilogue) {
     if (sink.addend) values = values + Load(dtype, sink.addend, rows, channel, lanes);
     auto x = Load(dtype, sink.x, rows, channel, lanes);
     auto g = activate.TimesSlope(Apply(affine, channel, lanes, x), values);
+    const Vec scale = Load(affine.scale + channel, lanes);
+    auto dx = g * scale;
+    if (sink.add) dx = dx + Load(dtype, sink.add, rows, channel, lanes);
     if (partial) [[likely]] {
+      if (dtype != DType::kF32 && sink.rounds_sums) g = AsStored(dtype, g, scale, dx);
       partial.Add(0, channel, lanes, Sum(g));
       partial.Add(1, channel, lanes, SumOfProducts(g, x - Load(affine.mean + channel, lanes)));
     }
-    g = g * Load(affine.scale + channel, lanes);
-    return sink.add ? g + Load(dtype, sink.add, rows, channel, lanes) : g;
+    return dx;
   });
 }
 
@@ -224,7 +227,7 @@ void FinishThrough(const Sink& sink, const Tile& tile, Epilogue epilogue) {
       values[i] = Load(DType::kF32, tile.values, from, sheet[i].channel, AllLanes{});
     }
     RunForward(*sink.out_chain, sheet, values);
-    if (sink.x) RunBackward(*sink.x_chain, sheet, sink.x, values, partial);
+    if (sink.x) RunBackward(*sink.x_chain, sheet, sink.x, sink.add, values, partial);
     AddTensor(sheet, sink.add, values);
     sheet.Write(sink.dtype, sink.data, values);
   });

@@ -4,6 +4,7 @@
 // and each per-channel load, among its rows, so few compiled loops serve every combination.
 #pragma once
 
+#include "common/rounded_sums.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/conversions.h"
 #include "cpu/simd/number.h"
@@ -175,6 +176,14 @@ Strip<N> RoundTo(DType dtype, const Strip<N>& values) {
   if (dtype == DType::kF32) return values;
   if (dtype == DType::kBF16) return Map([](Vec v) { return RoundToBF16(v); }, values);
   return Map([](Vec v) { return FromF16(ToF16(v)); }, values);
+}
+
+// The `g` of rounded sums, where `unrounded` is stored as `dtype` and holds `g * scale`.
+template <int N>
+Strip<N> AsStored(DType dtype, const Strip<N>& g, Vec scale, const Strip<N>& unrounded) {
+  const StoredGradient<Number> as_stored(dtype, scale);
+  return Map([&](Vec v, Vec error) { return as_stored(v, error).v; }, g,
+             RoundTo(dtype, unrounded) - unrounded);
 }
 
 // The same arrays, starting at a channel of a segment.

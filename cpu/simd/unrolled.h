@@ -71,6 +71,7 @@ class Unrolled<Kind, Others...> {
  public:
   static bool Matches(const Step* steps, int count) {
     if (count == 0 || steps->kind != Steps::kIndexOf<Kind> || steps->gradient) return false;
+    if (steps->rounds_sums) return false;
     if (kTraits.operand && (!steps->operand || steps->per_pixel || steps->wide_operand))
       return false;
     return Unrolled<Others...>::Matches(steps + 1, count - 1);

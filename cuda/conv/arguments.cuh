@@ -125,14 +125,16 @@ std::optional<Epilogue> GradientEpilogue(const ConvInputGradCall& call, const Af
   epilogue.x = call.x;
   epilogue.adds_last = call.add && call.x;
   epilogue.affine = affine;
-  SetStatistics(epilogue, SumsOf(call.x_chain));
+  epilogue.rounds_sums = call.x_chain.steps[0].rounds_sums;
   return epilogue;
 }
 
 inline std::optional<InputGradEpilogue> EpilogueOf(const ConvInputGradCall& call) {
   const auto norm = CompiledInputNorm(call.x_chain);
   auto epilogue = norm ? GradientEpilogue<InputGradEpilogue>(call, norm->affine) : std::nullopt;
-  if (epilogue) epilogue->activation = Listed(norm->activation);
+  if (!epilogue) return {};
+  epilogue->activation = Listed(norm->activation);
+  SetStatistics(*epilogue, SumsOf(call.x_chain));
   return epilogue;
 }
 
@@ -141,6 +143,7 @@ inline std::optional<ResidualEpilogue> ResidualEpilogueOf(const ConvInputGradCal
   if (!sum || call.add) return {};
   auto epilogue = GradientEpilogue<ResidualEpilogue>(call, sum->affine);
   if (!epilogue) return {};
+  SetStatistics(*epilogue, ResidualSums(sum->sums, sum->residual_centred, sum->residual_plain));
   if (call.mask && !sum->sums) epilogue->x = nullptr;
   epilogue->residual = !call.mask || sum->residual_centred ? sum->residual : nullptr;
   epilogue->residual_affine = sum->residual_affine;

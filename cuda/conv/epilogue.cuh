@@ -11,10 +11,11 @@
 #include "cuda/conv/tile.cuh"
 #include "cuda/moments.cuh"
 #include "cuda/ptx.cuh"
+#include "cuda/rounded_sums.cuh"
 
 namespace jax_fused::cuda::conv {
 
-inline constexpr int kMaxStatistics = 3;
+inline constexpr int kMaxStatistics = 4;
 
 struct EpilogueOperands {
   void* result;
@@ -23,9 +24,11 @@ struct EpilogueOperands {
   const void* addend;  // The residual, or `add`.
   const void* x;       // Input gradient only, as is the next.
   bool adds_last;      // After going backward through the chain on `x`.
+  bool rounds_sums;
   Affine affine;
   ListedActivation activation;
-  float* statistics[kMaxStatistics];  // (segments, channels). None, two or all are wanted.
+  float*
+      statistics[kMaxStatistics];  // (segments, channels). The first `statistic_count` are wanted.
   int statistic_count;
 };
 
@@ -47,9 +50,10 @@ template <int kCount>
 struct SumTotals {
   float totals[kCount] = {};
 
-  __device__ __forceinline__ void Add(const float (&sums)[kCount], float, int) {
+  template <int kGiven>
+  __device__ __forceinline__ void Add(const float (&sums)[kGiven], float, int) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) totals[i] += sums[i];
+    for (int i = 0; i < kGiven; ++i) totals[i] += sums[i];
   }
   __device__ __forceinline__ float Value(int statistic, bool) const { return totals[statistic]; }
 };
@@ -98,13 +102,19 @@ struct InputGradEpilogue : EpilogueOperands {
     Unpack(input, z);
     unit_affine.Apply(z);
     ApplySlope(activation, z, values);
+    float g[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      sums[0][i] += values[i];
-      sums[1][i] += values[i] * (inputs[i] - unit_affine.mean[i]);
+      g[i] = values[i];
       values[i] *= unit_affine.scale[i];
     }
     if (adds_last) AddTo(values, add);
+    if (rounds_sums) MatchStored<T>(g, unit_affine.scale, values);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      sums[0][i] += g[i];
+      sums[1][i] += g[i] * (inputs[i] - unit_affine.mean[i]);
+    }
   }
 };
 
@@ -215,12 +225,17 @@ __device__ __forceinline__ void PrefetchRow(const Epilogue& epilogue, const Slic
     PrefetchColumns<T>(epilogue.residual, first, columns);
 }
 
+// The sums that an epilogue takes of a tensor of T.
+template <typename Epilogue, typename T>
+inline constexpr int kSumsTaken = Epilogue::kSums;
+
 // Writes `tile` to the result, and adds its statistics to the `totals` of the first
 // `place.columns` threads. Overwrites `tile`.
 template <typename T, bool kAlwaysAligned, typename Epilogue, typename Tile>
 __device__ __forceinline__ void FinishTile(const Epilogue& epilogue, Tile tile,
                                            const TilePlace& place,
                                            typename Epilogue::Totals& totals) {
+  constexpr int kSums = kSumsTaken<Epilogue, T>;
   const int column = threadIdx.x;
   float centre[1] = {};
   if (Epilogue::kTakesMoments && epilogue.statistics[0] && column < place.columns) {
@@ -229,14 +244,14 @@ __device__ __forceinline__ void FinishTile(const Epilogue& epilogue, Tile tile,
   int sums_per_column = 0;
   const auto write = [&]<int kWidth>() {
     using Mine = Share<Tile::kRows, Tile::kColumns, kWidth>;
-    static_assert(Mine::kUnits >= Epilogue::kSums, "the sums take the place of a thread's units");
-    float sums[Epilogue::kSums][kWidth] = {};
+    static_assert(Mine::kUnits >= kSums, "the sums take the place of a thread's units");
+    float sums[kSums][kWidth] = {};
     if (Mine::Column() < place.columns) WriteUnits<T>(epilogue, tile, place, sums);
     if (!epilogue.statistics[0]) return;
     // Other threads read the centres from this thread's units.
     if (Epilogue::kTakesMoments) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < Epilogue::kSums; ++i) tile.Store(sums[i], Mine::Row(i), Mine::Column());
+    for (int i = 0; i < kSums; ++i) tile.Store(sums[i], Mine::Row(i), Mine::Column());
     sums_per_column = Mine::kRowStep;
   };
   if constexpr (kAlwaysAligned) {
@@ -247,12 +262,11 @@ __device__ __forceinline__ void FinishTile(const Epilogue& epilogue, Tile tile,
   if (!epilogue.statistics[0]) return;
   __syncthreads();
   if (column >= place.columns) return;
-  float sums[Epilogue::kSums] = {};
+  float sums[kSums] = {};
 #pragma unroll 4
   for (int row = 0; row < sums_per_column; ++row) {
 #pragma unroll
-    for (int i = 0; i < Epilogue::kSums; ++i)
-      sums[i] += *tile.At(i * sums_per_column + row, column);
+    for (int i = 0; i < kSums; ++i) sums[i] += *tile.At(i * sums_per_column + row, column);
   }
   totals.Add(sums, centre[0], place.rows.count);
 }

@@ -12,7 +12,8 @@ inline constexpr int kMaskChannels = 8;
 
 struct ResidualEpilogue : EpilogueOperands {
   static constexpr bool kTakesMoments = false;
-  static constexpr int kSums = 3;
+  // Plain, centred, the residual's centred and, if they are rounded, the residual's plain.
+  static constexpr int kSums = 4;
   using Totals = SumTotals<kSums>;
 
   const void* residual;  // Null where nothing needs it.
@@ -21,9 +22,12 @@ struct ResidualEpilogue : EpilogueOperands {
   void* dresidual;
 };
 
-template <typename T, typename Tile, int kWidth>
+template <typename T>
+inline constexpr int kSumsTaken<ResidualEpilogue, T> = kMayRoundSums<T> ? 4 : 3;
+
+template <typename T, typename Tile, int kSums, int kWidth>
 __device__ __forceinline__ void WriteUnits(const ResidualEpilogue& epilogue, Tile tile,
-                                           const TilePlace& place, float (&sums)[3][kWidth]) {
+                                           const TilePlace& place, float (&sums)[kSums][kWidth]) {
   using Mine = Share<Tile::kRows, Tile::kColumns, kWidth>;
   constexpr int kBatch = kEpilogueBatch<kWidth>;
   const int channels = epilogue.channels, channel = place.first_channel + Mine::Column();
@@ -53,7 +57,7 @@ __device__ __forceinline__ void WriteUnits(const ResidualEpilogue& epilogue, Til
 #pragma unroll
     for (int unit = 0; unit < kBatch; ++unit) {
       if (!pixels[unit].valid) continue;
-      float g[kWidth], x[kWidth], residual[kWidth], dx[kWidth];
+      float g[kWidth], x[kWidth], residual[kWidth];
       tile.Load(g, Mine::Row(first), Mine::Column(), unit * Mine::kRowStep);
       AddTo(g, addends[unit]);
       Unpack(inputs[unit], x);
@@ -67,19 +71,25 @@ __device__ __forceinline__ void WriteUnits(const ResidualEpilogue& epilogue, Til
         }
       }
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        g[i] = bits >> i & 1 ? g[i] : 0.0f;
-        sums[0][i] += g[i];
-        sums[1][i] += g[i] * (x[i] - affine.mean[i]);
-        sums[2][i] += g[i] * (residual[i] - residual_affine.mean[i]);
-        dx[i] = g[i] * affine.scale[i];
-        g[i] *= residual_affine.scale[i];
-      }
+      for (int i = 0; i < kWidth; ++i) g[i] = bits >> i & 1 ? g[i] : 0.0f;
       const auto store = [&](void* tensor, const float (&values)[kWidth]) {
         StoreVector(const_cast<T*>(column_of(tensor).At(pixels[unit].row)), Pack<T>(values));
       };
-      store(epilogue.result, dx);
-      if (epilogue.dresidual) store(epilogue.dresidual, g);
+      float gradient[kWidth], summed[kWidth];
+      BackwardThroughScale<T>(g, affine.scale, epilogue.rounds_sums, gradient, summed);
+      store(epilogue.result, gradient);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        sums[0][i] += summed[i];
+        sums[1][i] += summed[i] * (x[i] - affine.mean[i]);
+      }
+      BackwardThroughScale<T>(g, residual_affine.scale, epilogue.statistics[3], gradient, summed);
+      if (epilogue.dresidual) store(epilogue.dresidual, gradient);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        sums[2][i] += summed[i] * (residual[i] - residual_affine.mean[i]);
+        if constexpr (kMayRoundSums<T>) sums[3][i] += summed[i];
+      }
     }
   }
 }

@@ -1,6 +1,6 @@
 // The pointwise stages for any chain, tiled as in row_tiling.cuh: one read of each operand and one
-// write of each result. Per-channel arrays are read again for every two rows, from L1, and so is a
-// step's operand when going backward.
+// write of each result. Per-channel arrays are read again for every two rows, from L1, and so are a
+// step's operand and `add` when going backward.
 //
 // A thread takes a patch of two rows by N channels through the steps one at a time. Registers
 // cannot be indexed by step, so the steps' inputs and the sums are in shared memory. The element
@@ -8,6 +8,7 @@
 #include "cuda/norm/norm.h"
 #include "cuda/norm/reduction.cuh"
 #include "cuda/number.cuh"
+#include "cuda/rounded_sums.cuh"
 
 namespace jax_fused::cuda {
 namespace {
@@ -142,8 +143,39 @@ __device__ __forceinline__ void StepForward(const Step& step, const Patch<N>& pa
   });
 }
 
-// Takes `g` from the step's output to its input. Its sums go to the planes just before `plane`,
-// which moves back over them.
+// Adds an affine's rounded sums to `plane` and the next. `g` is the gradient of the step's output,
+// and `add` is what joins the gradient of its input before that is stored.
+template <int N>
+__device__ __forceinline__ void AddRoundedSums(const Step& step, const Patch<N>& patch,
+                                               const Values<N>& input, const Values<N>& g,
+                                               const void* add, int plane) {
+  const bool is_added = step.kind == Steps::kIndexOf<steps::AddAffine>;
+  const StepOperands<steps::AddAffine, N> operands(step, patch);
+  Values<N> unrounded, terms, centred_terms;
+  patch.Read(patch.dtype, is_added ? nullptr : add, unrounded);
+#pragma unroll
+  for (int e = 0; e < kRows * N; ++e) {
+    const int r = e / N, i = e % N;
+    terms[r][i] = g[r][i];
+    unrounded[r][i] = (Number(g[r][i]) * operands.scale[i] + unrounded[r][i]).v;
+  }
+  WithElement(Widened(patch.dtype, step.wide_operand), [&]<typename T>(T) JAX_FUSED_INLINE_LAMBDA {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) MatchStored<T>(terms[r], operands.scale, unrounded[r]);
+  });
+#pragma unroll
+  for (int e = 0; e < kRows * N; ++e) {
+    const int r = e / N, i = e % N;
+    const Number v = is_added ? operands.operand[r][i] : input[r][i];
+    centred_terms[r][i] =
+        steps::Affine::Reverse(v, Number(terms[r][i]), operands.At(r, i)).centred_sum.v;
+  }
+  patch.AddToSubtotal(plane, terms);
+  patch.AddToSubtotal(plane + 1, centred_terms);
+}
+
+// Takes `g` from the step's output to its input. Its sums, unless they are rounded, go to the
+// planes just before `plane`, which moves back over them.
 template <int N>
 __device__ __forceinline__ void StepBackward(const Step& step, const Patch<N>& patch,
                                              const Values<N>& input, Values<N>& g, int& plane) {
@@ -162,6 +194,7 @@ __device__ __forceinline__ void StepBackward(const Step& step, const Patch<N>& p
     if constexpr (Kind::kTraits.operand)
       patch.Write(Widened(patch.dtype, step.wide_operand), step.gradient, gradient);
     if constexpr (Kind::kTraits.affine || Kind::kTraits.alphas) {
+      if (step.rounds_sums) return;
       if (step.centred_sum) patch.AddToSubtotal(--plane, centred_terms);
       if (step.sum) patch.AddToSubtotal(--plane, terms);
     }
@@ -210,7 +243,9 @@ __device__ __forceinline__ void RunPatch(const PointwiseBackwardCall& call, cons
     for (int e = 0; e < kRows * N; ++e) {
       values[e / N][e % N] = SharedSlot(threadIdx.x, SharedFloats(N, planes, s) + e);
     }
-    StepBackward(chain.steps[s], patch, values, g, plane);
+    const Step& step = chain.steps[s];
+    if (step.rounds_sums) AddRoundedSums(step, patch, values, g, call.add, plane -= 2);
+    StepBackward(step, patch, values, g, plane);
   }
   if (call.dx && call.add) {
     patch.Read(call.dtype, call.add, values);

@@ -4,6 +4,7 @@
 #include "cuda/norm/norm.h"
 #include "cuda/norm/preactivation.cuh"
 #include "cuda/norm/reduction.cuh"
+#include "cuda/rounded_sums.cuh"
 
 namespace jax_fused::cuda {
 namespace {
@@ -16,19 +17,17 @@ constexpr int kRowsInFlight = 2;
 // that rounding stays small even when a lack of workspace leaves it a very long run.
 constexpr int kRowsPerSubtotal = 256;
 
-enum Sum { kPlain, kCentred, kResidualCentred };
+enum Sum { kPlain, kCentred, kResidualCentred, kResidualPlain };
 
-template <bool kResidual>
-constexpr int kSums = kResidual ? 3 : 2;
+template <typename T, bool kResidual>
+constexpr int kSums = !kResidual         ? 2
+                      : kMayRoundSums<T> ? 4
+                                         : 3;
 
 template <typename T, int N>
-__device__ __forceinline__ void StoreScaled(void* tensor, int64_t offset, const float (&g)[N],
-                                            const float (&scale)[N]) {
-  if (!tensor) return;
-  float scaled[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) scaled[i] = g[i] * scale[i];
-  StoreVector(static_cast<T*>(tensor) + offset, Pack<T>(scaled));
+__device__ __forceinline__ void StoreIfWanted(void* tensor, int64_t offset,
+                                              const float (&values)[N]) {
+  if (tensor) StoreVector(static_cast<T*>(tensor) + offset, Pack<T>(values));
 }
 
 // Takes kRowsInFlight rows from `first_row` on, or as many as remain.
@@ -38,7 +37,7 @@ __device__ __forceinline__ void BackwardRows(const RowTiling& tiling, const RowC
                                              ListedActivation activation, unsigned first_row,
                                              const ChannelAffine<N>& affine,
                                              const ChannelAffine<N>& residual_affine,
-                                             float (&sums)[kSums<kResidual>][N]) {
+                                             float (&sums)[kSums<T, kResidual>][N]) {
   const bool needs_z = !call.mask && activation.index >= 0;
   const bool needs_x = needs_z || call.sums;
   const bool needs_residual = kResidual && (needs_z || call.residual_centred);
@@ -69,25 +68,33 @@ __device__ __forceinline__ void BackwardRows(const RowTiling& tiling, const RowC
       Preactivate<kResidual>(affine, x, residual_affine, residual, z);
       ApplySlope(activation, z, g);
     }
-    StoreScaled<T>(call.dx, tiling.Offset(cursor, row), g, affine.scale);
-    StoreScaled<T>(call.dresidual, tiling.Offset(cursor, row), g, residual_affine.scale);
+    float gradient[N], summed[N];
+    BackwardThroughScale<T>(g, affine.scale, call.sums.rounded, gradient, summed);
+    StoreIfWanted<T>(call.dx, tiling.Offset(cursor, row), gradient);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      sums[kPlain][i] += g[i];
-      sums[kCentred][i] += g[i] * (x[i] - affine.mean[i]);
-      if constexpr (kResidual) {
-        sums[kResidualCentred][i] += g[i] * (residual[i] - residual_affine.mean[i]);
+      sums[kPlain][i] += summed[i];
+      sums[kCentred][i] += summed[i] * (x[i] - affine.mean[i]);
+    }
+    BackwardThroughScale<T>(g, residual_affine.scale, kResidual && call.residual_plain, gradient,
+                            summed);
+    StoreIfWanted<T>(call.dresidual, tiling.Offset(cursor, row), gradient);
+    if constexpr (kResidual) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        sums[kResidualCentred][i] += summed[i] * (residual[i] - residual_affine.mean[i]);
+        if constexpr (kMayRoundSums<T>) sums[kResidualPlain][i] += summed[i];
       }
     }
   }
 }
 
-// Two affines and three sums of eight channels need more registers than three blocks could have.
+// Two affines and their sums of eight channels need more registers than three blocks could have.
 template <typename T, int N, bool kResidual>
 __global__ void __launch_bounds__(kThreads, N == 8 && kResidual ? 2 : 3)
     NormaliseBackwardKernel(const RowTiling tiling, const NormaliseBackwardCall call,
                             const ListedActivation activation, const Planes planes) {
-  constexpr int kValues = kSums<kResidual> * N;
+  constexpr int kValues = kSums<T, kResidual> * N;
   const RowCursor cursor = tiling.Cursor();
   const auto affine = AffineAt<N>(call.affine, tiling, cursor);
   const auto residual_affine =
@@ -95,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, N == 8 && kResidual ? 2 : 3)
 #pragma unroll
   for (int i = 0; i < kValues; ++i) SharedSlot(threadIdx.x, i) = 0.0f;
   for (unsigned row = cursor.first_row; row < cursor.end_row;) {
-    float subtotals[kSums<kResidual>][N] = {};
+    float subtotals[kSums<T, kResidual>][N] = {};
 #pragma unroll 1
     for (int done = 0; done < kRowsPerSubtotal && row < cursor.end_row; done += kRowsInFlight) {
       BackwardRows<T, N, kResidual>(tiling, cursor, call, activation, row, affine, residual_affine,
@@ -107,13 +114,13 @@ __global__ void __launch_bounds__(kThreads, N == 8 && kResidual ? 2 : 3)
   }
   if (!call.sums) return;
 
-  float sums[kSums<kResidual>][N];
+  float sums[kSums<T, kResidual>][N];
 #pragma unroll
   for (int i = 0; i < kValues; ++i) sums[i / N][i % N] = SharedSlot(threadIdx.x, i);
   SumRowLanes(tiling, cursor, sums);
   if (!cursor.active || cursor.row_lane != 0) return;
 #pragma unroll
-  for (int plane = 0; plane < kSums<kResidual>; ++plane) {
+  for (int plane = 0; plane < kSums<T, kResidual>; ++plane) {
     if (plane < planes.count) planes.Store(plane, cursor, sums[plane]);
   }
 }
@@ -121,17 +128,14 @@ __global__ void __launch_bounds__(kThreads, N == 8 && kResidual ? 2 : 3)
 // Calls `function.template operator()<T, N, kResidual>(reduction)`.
 template <typename Function>
 void WithReduction(const NormaliseBackwardCall& call, int multiprocessors, Function&& function) {
-  const Sums results = {{call.sums.plain, call.sums.centred, call.residual_centred},
-                        call.residual_centred ? 3
-                        : call.sums           ? 2
-                                              : 0};
+  const Sums results = ResidualSums(call.sums, call.residual_centred, call.residual_plain);
   const auto with_vector = [&]<typename T, int N, bool kResidual>() {
     function.template operator()<T, N, kResidual>(
         Reduction(call.extent, {.vector_size = N, .max_threads = kThreads}, results, call.workspace,
                   multiprocessors));
   };
   DispatchNormalise(call, with_vector, call.dy, call.dx, call.dresidual, call.sums.plain,
-                    call.sums.centred, call.residual_centred);
+                    call.sums.centred, call.residual_centred, call.residual_plain);
 }
 
 }  // namespace
@@ -139,7 +143,7 @@ void WithReduction(const NormaliseBackwardCall& call, int multiprocessors, Funct
 void Launch(cudaStream_t stream, const NormaliseBackwardCall& call) {
   const auto launch = [&]<typename T, int N, bool kResidual>(const Reduction& reduction) {
     LaunchKernel<NormaliseBackwardKernel<T, N, kResidual>>(
-        stream, reduction.tiling.Shape(kSums<kResidual> * N), reduction.tiling, call,
+        stream, reduction.tiling.Shape(kSums<T, kResidual> * N), reduction.tiling, call,
         Listed(call.activation), reduction.Targets());
     reduction.FinishSums(stream);
   };
