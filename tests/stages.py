@@ -196,6 +196,28 @@ def check_stage(stage, operands, results, options, every_plan=False):
     return by_plan[options.plan]
 
 
+def check_rounded_sums(stage, operands, results, options):
+    """Asserts that each plan's rounded sums, times the scale, are the sums of what it stores."""
+    check_stage(stage, operands, results, options)
+    stored = {"x0": ("dx", "x"), "x1": ("x1_gradient", "x1_operand")}
+    for plan in plans_of(stage, operands, results, options) or [""]:
+        found = run_stage(stage, operands, results, options.replace(plan=plan))
+
+        def by_segment(name, arrays=operands | found):
+            pieces = [array for slot, array in arrays.items() if slot.partition(".")[0] == name]
+            array = np.concatenate(pieces, -1).astype(np.float64)
+            return array.reshape(options.segments, -1, array.shape[-1])
+
+        for step in (step for step in stored if f"{step}_rounded_sum" in found):
+            gradient, tensor = map(by_segment, stored[step])
+            gradient -= by_segment("add") if step == "x0" and "add" in operands else 0
+            centred = tensor - by_segment(f"{step}_mean")
+            for name, terms in {"sum": gradient, "centred_sum": gradient * centred}.items():
+                actual = by_segment(f"{step}_rounded_{name}") * by_segment(f"{step}_scale")
+                expected, label = terms.sum(1, keepdims=True), f"{step} {name} {plan}"
+                assert_close({label: actual}, {label: expected}, 1e-5, np.linalg.norm(terms) + 1)
+
+
 def check_conv(
     stage,
     results,

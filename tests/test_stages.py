@@ -24,8 +24,10 @@ from tests.stages import (
     check_conv,
     check_pointwise,
     check_pool,
+    check_rounded_sums,
     geometries,
     geometry,
+    random_call,
     run_stage,
 )
 
@@ -277,6 +279,63 @@ def test_masks(case, residual, activation):
     check_pointwise(stages.pointwise, ["mask"], x=x, **case)
     results = ["dx", *(name for name in backward_results(x) if name != "x1_sum")]
     check_pointwise(stages.pointwise_backward, results, x=x, extra="dy mask", **case)
+
+
+def rounded_results(x):
+    return ["dx", "x0_rounded_sum", *["x1_gradient", "x1_rounded_sum"] * ("add*" in x)]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("channels", [3, 40])
+@pytest.mark.parametrize("extra", ["dy", "dy dsum", "dy add"])
+@pytest.mark.parametrize("x", ["relu", "add relu", "add* relu", "add* keep relu"])
+def test_rounded_sums_of_a_pointwise_stage(x, extra, channels, dtype):
+    stage, shapes = stages.pointwise_backward, [(4, 150, channels)] * 2
+    call = {"x": f"affine {x}", "extra": extra}
+    operands, options = random_call(stage, shapes, Options(segments=2), dtype, **call)
+    if "add" in operands:  # The sums do not follow the rounding of a far larger addend.
+        operands |= {name: np.abs(operands[name]) + 2 for name in ("dy", "x0_scale")}
+        operands["dy"] = operands["dy"].astype(dtype)
+    check_rounded_sums(stage, operands, rounded_results(x), options)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    ("layer", "x", "stage"),
+    [
+        (geometry((9, 11), 3, (72, 32)), "silu", stages.conv_input_grad),
+        (geometry((9, 11), 3, (5, 7), strides=2), "relu", stages.conv_input_grad),
+        (geometry((9, 11), 3, (24, 24), groups=24), "relu", stages.conv_input_grad),
+        (geometry((9, 11), 3, (8, 8)), "multiply tanh", stages.conv_input_grad),
+        (geometry((9, 11), 1, (72, 32)), "add relu", stages.conv_input_grad),
+        (geometry((9, 11), 1, (72, 32)), "add* relu", stages.conv_input_grad),
+        (geometry((9, 11), 1, (32, 64)), "relu", stages.conv_gradients),
+        (
+            dataclasses.replace(geometry((9, 11), 3, (24, 8)), slices=(16, 8)),
+            "relu",
+            stages.conv_input_grad,
+        ),
+    ],
+    ids=["halo", "odd", "depthwise", "any chain", "residual", "projected", "both", "slices"],
+)
+def test_rounded_sums_of_an_input_gradient(layer, x, stage, dtype):
+    shapes, options = (layer.input_shape(4), layer.output_shape(4)), Options(None, layer, 2)
+    operands, options = random_call(stage, shapes, options, dtype, x=f"affine {x}", dy="add*")
+    results = rounded_results(x) + ["dkernel"] * (stage is stages.conv_gradients)
+    check_rounded_sums(stage, operands, results, options)
+
+
+@pytest.mark.parametrize(
+    ("x", "result", "dtype", "message"),
+    [
+        ("affine", "x0_rounded_sum", jnp.float32, "16-bit tensor"),
+        ("affine relu affine", "x2_rounded_sum", jnp.bfloat16, "first affine"),
+        ("layer_norm", "x0_rounded_sum", jnp.bfloat16, "first affine"),
+    ],
+)
+def test_only_a_stored_16_bit_gradient_has_rounded_sums(x, result, dtype, message):
+    with pytest.raises(Exception, match=message):
+        check_pointwise(stages.pointwise_backward, [result], (2, 8), x=x, dtype=dtype)
 
 
 @given(norm_cases(), ANY_CHAIN, st.sampled_from(["dy", "dy dsum", "dsum add"]))

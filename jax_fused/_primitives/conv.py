@@ -211,7 +211,8 @@ class _ConvForward(_Convolution):
             return gradients | {"kernel": values["dkernel"]}
 
         slots = [name for name in wanted if name.startswith("x") and chain.part_of(name)]
-        results = ["dx", *(chain.backward_result(slot, steps) for slot in slots)]
+        sources = chain.backward_results(slots, steps, saved, wanted)
+        results = ["dx", *sources.values()]
         operands = {"dy": dy, "kernel": saved["kernel"], **kept}
         if "x_chained" in cotangents:
             chains["out"] = [Link(ADD, {"operand": cotangents["x_chained"]})]
@@ -226,7 +227,7 @@ class _ConvForward(_Convolution):
         gradients |= {name: values[f"d{name}"] for name in slices.slots("x", options.window)}
         if other_uses:  # An epilogue adds only one tensor.
             gradients["x"] += other_uses["add"]
-        return gradients | chain.operand_gradients(slots, steps, saved, values)
+        return gradients | chain.operand_gradients(sources, saved, values)
 
 
 class _ConvInputGrad(_Convolution):
@@ -248,7 +249,10 @@ class _ConvInputGrad(_Convolution):
         geometry, (batch, *_), dtype = options.window, operands["dy"].shape, operands["dy"].dtype
         types = backward_types(geometry.input_shape(batch), dtype, operands, options)
         types["dy_chained"] = operands["dy"].shape, dtype
-        return types | slices.types("dx", geometry, batch, dtype)
+        return chain.with_rounded_types(types) | slices.types("dx", geometry, batch, dtype)
+
+    def with_companions(self, results: Iterable[str], options: Options) -> Names:
+        return chain.with_rounded_companions(super().with_companions(results, options))
 
     def required_results(self, options: Options) -> Sequence[str]:
         return slices.slots("dx", options.window)
@@ -385,7 +389,8 @@ class _ConvGradients(_Convolution):
     def with_companions(self, results: Iterable[str], options: Options) -> Names:
         wanted = list(results)
         of_input = conv_input_grad.with_companions(_of_input(wanted), options)
-        return super().with_companions([*wanted, *of_input], options)
+        both = super().with_companions([*wanted, *of_input], options)
+        return chain.with_rounded_companions(both)
 
     def expand(self, operands: Arrays, results: Names, options: Options) -> Arrays:
         of_kernel = [name for name in results if name == "dkernel"]

@@ -1,7 +1,7 @@
 """The stages with no window: taking moments, running a chain, and that chain's backward pass."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -131,9 +131,10 @@ class _Pointwise(Stage):
         if links and links[-1].step == ADD and not links[-1].has_affine and "dsum" not in operands:
             gradients[f"x{len(links) - 1}_operand"] = operands["dy"]
         slots = [name for name in wanted if name != "x" and name not in gradients]
-        results = [chain.backward_result(slot, options.x_steps) for slot in slots]
-        values = pointwise_backward(operands, results + ["dx"] * ("x" in wanted), options)
-        gradients |= chain.operand_gradients(slots, options.x_steps, saved, values)
+        sources = chain.backward_results(slots, options.x_steps, saved, wanted)
+        results = [*sources.values(), *["dx"] * ("x" in wanted)]
+        values = pointwise_backward(operands, results, options)
+        gradients |= chain.operand_gradients(sources, saved, values)
         return gradients | ({"x": values["dx"]} if "dx" in values else {})
 
 
@@ -149,7 +150,11 @@ class _PointwiseBackward(Stage):
     result_roles = {"dx": Role.SAMPLES}
 
     def result_types(self, operands: Mapping[str, Any], options: Options) -> dict[str, ArrayType]:
-        return backward_types(operands["x"].shape, operands["x"].dtype, operands, options)
+        x = operands["x"]
+        return chain.with_rounded_types(backward_types(x.shape, x.dtype, operands, options))
+
+    def with_companions(self, results: Iterable[str], options: Options) -> Names:
+        return chain.with_rounded_companions(super().with_companions(results, options))
 
     def expand(self, operands: Arrays, results: Names, options: Options) -> Arrays:
         x, last_input = operands["x"], None
@@ -160,9 +165,8 @@ class _PointwiseBackward(Stage):
         elif "mask" in operands:
             bits = jnp.unpackbits(operands["mask"], axis=-1, count=x.shape[-1], bitorder="little")
             last_input = 2 * bits.astype(g.dtype) - 1
-        values = chain.pull_back(options.links("x", operands), x, g, options.segments, last_input)
-        if "add" in operands:
-            values["dx"] += widened(operands["add"])
+        links, add = options.links("x", operands), operands.get("add")
+        values = chain.pull_back(links, x, g, options.segments, last_input, add, results)
         types = self.result_types(operands, options)
         return {name: values[name].astype(types[name][1]) for name in results if name in values}
 
