@@ -270,7 +270,7 @@ def test_keras_in_mixed_bfloat16(monkeypatch):
 
     policy, (p, x) = {"dtype": "mixed_bfloat16"}, arguments(jnp.bfloat16)
     batch_norm, global_pool = (
-        layers.BatchNormalization(**policy),
+        layers.BatchNormalization(epsilon=1e-5, **policy),
         layers.GlobalAveragePooling2D(**policy),
     )
     batch_norm.build((*x.shape[:-1], CHANNELS))
