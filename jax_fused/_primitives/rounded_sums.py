@@ -14,7 +14,7 @@ _SUBNORMAL_STEP = 2.0**-24  # Of float16.
 
 
 def is_16_bit(dtype: Any) -> bool:
-    return jnp.dtype(dtype).itemsize == 2
+    return dtype in (jnp.bfloat16, jnp.float16)
 
 
 def as_stored(g: Array, scale: Array, unrounded: Array, dtype: Any) -> tuple[Array, Array]:
