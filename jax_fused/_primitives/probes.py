@@ -43,6 +43,7 @@ _BFLOAT16_TERMS = 24
 _FEW_ELEMENTS = 64
 # In an exact probe, float32 sums and Winograd's transforms are left to round. Moments average that.
 _EXACT_SHARE, _EXACT_MOMENT_SHARE = 1e-4, 1e-5
+_ADDED_ROUNDINGS = 3  # Of a result's scale: what a chain's small addends can cancel.
 # The largest of a hundred million errors, in roundings of their scale.
 _OUTLIER = 6
 
@@ -58,6 +59,10 @@ class Probes:
     def has_exact_probes(self) -> bool:
         chains = [self.options.links(name, self.types) for name in CHAINS]
         return "valid" not in self.types and all(map(_is_exact, chains))
+
+    @property
+    def has_sparse_weights(self) -> bool:
+        return "kernel" in self.types and self._nonzero_terms < self._terms
 
     def arguments(self, probe: Probe) -> Arrays:
         arrays = {}
@@ -82,7 +87,7 @@ class Probes:
             arrays["x"] = x + 0.5 * (lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1) == 0)
         return {name: array.astype(self.types[name].dtype) for name, array in arrays.items()}
 
-    def allowance(self, result: str, array: Any, is_exact: bool, backend: Backend) -> Allowance:
+    def allowance(self, result: str, array: Any, probe: Probe, backend: Backend) -> Allowance:
         if not jnp.issubdtype(array.dtype, jnp.floating):
             return Allowance(0, 0, 0)
         slot = result.removeprefix(GRADIENT)
@@ -93,8 +98,14 @@ class Probes:
             is_sum = self.stage.role(slot) is not Role.SAMPLES
             unit = self._cotangent_unit if slot != result else 1
             least_scale = unit * (math.sqrt(self._segment_pixels) if is_sum else 1)
+        share = _EXACT_MOMENT_SHARE if is_moment else _EXACT_SHARE
+        is_exact = probe.is_exact
+        if probe.has_every_weight:
+            # A route may round a convolution's sums, and then go on to add them to something.
+            is_tensor = self.stage.role(slot) is Role.SAMPLES
+            is_exact &= is_tensor and self.options.window.padding_mode == "zeros"
+            share = _ADDED_ROUNDINGS * _epsilon(self._tensor.dtype) if self._adds else share
         if is_exact:
-            share = _EXACT_MOMENT_SHARE if is_moment else _EXACT_SHARE
             return Allowance(_epsilon(array.dtype), share, math.inf, least_scale or math.ulp(0))
         unit = max(self._rounding(backend), _epsilon(array.dtype))
         if self.stage.role(slot) is Role.WEIGHTS:
@@ -127,20 +138,33 @@ class Probes:
             return _one_of(bits, integers) + 0.3 * (part == "offset")
         if before_kink is not None and part in ("scale", "alpha", "operand"):
             return _one_of(bits, integers)
-        return _number(bits, probe.is_exact, integers)
+        values = _number(bits, probe.is_exact, integers)
+        return abs(values) if part == "offset" else values
 
     def _weights(self, bits: Array, probe: Probe) -> Array:
         """Scaled so that results are about as large as operands, and sparse where they must be."""
-        geometry = self.options.window
-        channels = max(geometry.in_channels, geometry.out_channels / math.prod(geometry.strides))
-        if "dx" in self.stage.result_roles:
-            channels = max(geometry.in_channels, geometry.out_channels)
-        terms = max(geometry.taps * channels / geometry.groups, 1)
-        room = (_epsilon(jnp.bfloat16) / _epsilon(self._tensor.dtype)) ** 2
-        nonzero = min(_BFLOAT16_TERMS * room, terms)
+        terms, nonzero = self._terms, self._nonzero_terms
         is_kept = (bits >> 8).astype(jnp.float32) < np.float32(2**24 * nonzero / terms)
         sparse = jnp.where(is_kept, _one_of(bits, _SIGNS), 0) * _inverse_root(nonzero)
-        return jnp.where(probe.is_exact, sparse, _fraction(bits) * _inverse_root(terms))
+        dense = _number(bits, probe.is_exact, _SIGNS) * _inverse_root(terms)
+        return jnp.where(probe.is_exact & ~probe.has_every_weight, sparse, dense)
+
+    @property
+    def _terms(self) -> float:
+        """Of one element of the result or of the input's gradient, whichever has more."""
+        geometry = self.options.window
+        phases = 1 if "dx" in self.stage.result_roles else math.prod(geometry.strides)
+        channels = max(geometry.in_channels, geometry.out_channels / phases)
+        return geometry.taps * channels / geometry.groups
+
+    @property
+    def _nonzero_terms(self) -> float:
+        room = (_epsilon(jnp.bfloat16) / _epsilon(self._tensor.dtype)) ** 2
+        return min(_BFLOAT16_TERMS * room, self._terms)
+
+    @property
+    def _adds(self) -> bool:
+        return bool(self.options.out_steps) or "add" in self.types
 
     def _cotangent(self, result: str, bits: Array, probe: Probe) -> Array:
         is_alone = probe.path == self.paths.index(_path_of(result))

@@ -189,14 +189,16 @@ class _Contest:
         generator = self._layer.generator
         for seed, path in enumerate(range(len(generator.paths)) or [EVERY_PATH], 1):
             yield Probe(seed, generator.has_exact_probes, path)
+        if generator.has_exact_probes and generator.has_sparse_weights:
+            yield Probe(seed + 1, is_exact=True, path=0, has_every_weight=True)
 
     def _check(self, probe: Probe, data: Data, routes: Sequence[str]) -> None:
         """Drops those that are wrong."""
         for route in routes:
             # cuDNN may round its partial sums, and add them in any order.
-            is_exact = probe.is_exact and route != _MIXED
+            judged = probe._replace(is_exact=False) if route == _MIXED else probe
             allowed = {
-                name: self._layer.generator.allowance(name, array, is_exact, self._target.backend)
+                name: self._layer.generator.allowance(name, array, judged, self._target.backend)
                 for name, array in self._programs.result_types(route).items()
             }
             shares, found = {name: each.of_element for name, each in allowed.items()}, {}

@@ -20,6 +20,7 @@ class Probe(NamedTuple):
     seed: Any
     is_exact: Any = False  # Small integers, on which no product or sum is rounded.
     path: Any = EVERY_PATH  # The one cotangent that is not zero, as an index into `paths`.
+    has_every_weight: Any = False  # Of an exact probe, whose sums may then outgrow 16 bits.
 
 
 class Allowance(NamedTuple):
@@ -44,10 +45,14 @@ class Generator(Protocol):
     @property
     def has_exact_probes(self) -> bool: ...
 
+    @property
+    def has_sparse_weights(self) -> bool:
+        """Whether exact probes must leave most weights zero, to keep their sums small."""
+
     def arguments(self, probe: Probe) -> Arrays:
         """Traced, so that they are made on the device."""
 
-    def allowance(self, result: str, array: Any, is_exact: bool, backend: Backend) -> Allowance: ...
+    def allowance(self, result: str, array: Any, probe: Probe, backend: Backend) -> Allowance: ...
 
 
 class Contestant(Protocol):

@@ -164,7 +164,12 @@ class Programs:
 
 
 def _as_arrays(probe: Probe) -> Probe:
-    return Probe(np.uint32(probe.seed), np.bool_(probe.is_exact), np.int32(probe.path))
+    return Probe(
+        np.uint32(probe.seed),
+        np.bool_(probe.is_exact),
+        np.int32(probe.path),
+        np.bool_(probe.has_every_weight),
+    )
 
 
 def _is_row_major(placed: Any) -> bool:

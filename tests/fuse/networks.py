@@ -18,6 +18,8 @@ from tests.fuse.checks import conv
 F32 = jnp.float32
 # Times jitted JAX's error. Both are random, and a small gradient has few elements to average.
 _FACTOR = 4
+# By default XLA's CPU back end never rounds a convolution's result that is then widened.
+_AS_WRITTEN = {"xla_allow_excess_precision": False}
 
 
 def _through(seed, layers, x):
@@ -61,7 +63,9 @@ def classifier(seed):
 
     def check(fuse):
         def error(wrap):
-            found = jax.jit(functools.partial(gradient, wrap))(kernels, x)
+            found = jax.jit(functools.partial(gradient, wrap), compiler_options=_AS_WRITTEN)(
+                kernels, x
+            )
             return relative_error(found, expected)
 
         with jax.default_matmul_precision("highest"):

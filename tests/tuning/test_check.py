@@ -135,6 +135,7 @@ class World:
     fault: str = ""
     direction: str = ""
     calls: int = 0
+    place: int = 0
 
     def is_poisoning(self):
         module = _native.backend_for(platform()).module
@@ -147,7 +148,7 @@ class World:
             if direction == self.direction and self.fault in table:
                 # Only this fault moves. Any other would be caught by its digest if it did.
                 self.calls += self.fault == "a result that varies"
-                site = Site(arrays, direction, np.random.default_rng(self.calls))
+                site = Site(arrays, direction, np.random.default_rng([self.place, self.calls]))
                 extra = (arrays[direction], self) if table is OF_RESULTS else ()
                 table[self.fault](site, *extra)
             return arrays
@@ -207,14 +208,15 @@ def test_planted_faults_are_rejected(monkeypatch, optimised, dtype, channels, si
     remembering(monkeypatch)
     native = {route for route in layer.routes(Target.find("cpu").backend) if "native" in route}
 
-    missed = []
+    missed, places = [], sampling.draws("JAX_FUSED_PLACES", 8)
     with unpoisoned():
         assert examine(layer).faults == {}
         for world.direction in DIRECTIONS:
             for world.fault in OF_OPERANDS | OF_RESULTS:
-                faults = examine(layer).faults
-                assert not any("raised" in fault for fault in faults.values()), faults
-                missed += [(world.direction, world.fault, route) for route in native - {*faults}]
+                for world.place in range(places if "stale" in world.fault else 1):
+                    faults = examine(layer).faults
+                    assert not any("raised" in fault for fault in faults.values()), faults
+                    missed += [(repr(world), route) for route in native - {*faults}]
     assert missed == []
 
 
