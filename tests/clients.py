@@ -31,6 +31,13 @@ class Without(importlib.abc.MetaPathFinder):
     def pytest_configure(self):
         sys.meta_path.insert(0, self)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self):
+        report = yield
+        if report.skipped:  # Of files skipped at one place for one reason, xdist reports one.
+            report.longrepr = report.nodeid, 0, report.longrepr[2]
+        return report
+
     def pytest_terminal_summary(self, terminalreporter):
         skipped = terminalreporter.stats.get("skipped", [])
         for name in self.names:

@@ -7,6 +7,7 @@ favour the route with the fewest operations.
 import collections
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +50,9 @@ def operations_of(work: Callable[[], object], platform: str) -> list[Operation]:
             jax.profiler.stop_trace()
         files = map(str, Path(folder).rglob("*.xplane.pb"))
         profiles = list(map(jax.profiler.ProfileData.from_file, files))
-    found = [operation for each in profiles for operation in read_profile(each, platform)]
+    # jaxlib's iterators warn of themselves on newer Pythons, and the user may make that an error.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        found = [operation for each in profiles for operation in read_profile(each, platform)]
     if not found:
         raise NoProfile("it recorded nothing on the device")
     return found

@@ -47,7 +47,7 @@ def test_tracing_happens_when_jit_would_trace():
     assert len(seen) == len(set(seen)) == 4
 
 
-def test_an_unhashable_argument_is_read_afresh(nnx):
+def test_an_unhashable_argument_is_read_afresh():
     @dataclasses.dataclass
     class Settings:
         factor: float

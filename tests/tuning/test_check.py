@@ -213,7 +213,8 @@ def test_planted_faults_are_rejected(monkeypatch, optimised, dtype, channels, si
         assert examine(layer).faults == {}
         for world.direction in DIRECTIONS:
             for world.fault in OF_OPERANDS | OF_RESULTS:
-                for world.place in range(places if "stale" in world.fault else 1):
+                tries = places if "stale" in world.fault else 1
+                for world.place in range(tries):
                     faults = examine(layer).faults
                     assert not any("raised" in fault for fault in faults.values()), faults
                     missed += [(repr(world), route) for route in native - {*faults}]
