@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/handlers.h"
+#include "cpu/huge_pages.h"
 #include "cpu/scratch.h"
 #include "cpu/stages.h"
 #include "cpu/xla_ordering.h"
@@ -35,7 +36,7 @@ struct Backend {
   static void ObserveBuffers(ffi::RemainingArgs, ffi::RemainingRets results) {
     for (size_t i = 0; i < results.size(); ++i) {
       const ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
-      AskForHugePages(buffer.untyped_data(), buffer.size_bytes());
+      AskForHugePagesIfRemapped(buffer.untyped_data(), buffer.size_bytes());
     }
   }
 

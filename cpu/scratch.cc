@@ -1,6 +1,5 @@
 #include "cpu/scratch.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,11 +7,11 @@
 #include <cstdlib>
 #include <new>
 
+#include "cpu/huge_pages.h"
+
 namespace jax_fused::cpu {
 namespace {
 
-constexpr int64_t kHugePageBytes = 2 << 20;
-constexpr size_t kLeastAdvisedBytes = 128 << 10;  // Smaller blocks are recycled, so already mapped.
 constexpr int64_t kAddressableFloats = int64_t{1} << 55;
 constexpr int64_t kKeptThreadFloats = 8 << 20;  // Only freak shapes need more, and give it back.
 
@@ -25,7 +24,7 @@ std::unique_ptr<float, FreeMemory> Allocate(int64_t floats) {
   const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : kLineBytes;
   void* memory = std::aligned_alloc(alignment, RoundUp(bytes, alignment));
   if (!memory) throw std::bad_alloc();
-  if (alignment == kHugePageBytes) AskForHugePages(memory, bytes);
+  if (alignment == kHugePageBytes) AskForHugePages(memory, RoundUp(bytes, alignment));
   return std::unique_ptr<float, FreeMemory>(static_cast<float*>(memory));
 }
 
@@ -50,17 +49,6 @@ const Caches& CoreCaches() {
     return Caches{l1 / 4, l2 / 4};
   }();
   return caches;
-}
-
-void AskForHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  if (bytes < kLeastAdvisedBytes) return;
-  // Whole huge pages, since one small page at a buffer's end would deny its neighbours theirs.
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = address / kHugePageBytes * kHugePageBytes;
-  madvise(reinterpret_cast<void*>(first), RoundUp(address + bytes - first, kHugePageBytes),
-          MADV_HUGEPAGE);  // Only a hint.
-#endif
 }
 
 void FreeMemory::operator()(float* memory) const { std::free(memory); }

@@ -17,10 +17,6 @@ struct Caches {
 };
 const Caches& CoreCaches();
 
-// For memory that is about to be written. XLA maps a step's temporaries afresh each time, and
-// faulting them in 4 KB at a time can take longer than the step's own work.
-void AskForHugePages(void* data, size_t bytes);
-
 struct FreeMemory {
   void operator()(float* memory) const;
 };
