@@ -6,7 +6,8 @@ import pytest
 
 from jax_fused import _native
 from jax_fused import _primitives as stages
-from tests.stages import check_pointwise
+from jax_fused._primitives.stage import Options
+from tests.stages import check_pointwise, random_call, run_stage
 
 pytestmark = pytest.mark.backend("cpu")
 
@@ -36,3 +37,23 @@ def test_every_result_and_any_number_of_threads(shape, keep, options, request):
     for actual, wanted in zip(run(), expected, strict=True):
         for name, value in wanted.items():
             np.testing.assert_array_equal(np.float32(actual[name]), np.float32(value), name)
+
+
+@pytest.mark.parametrize(
+    ("stage", "steps", "total", "is_unrolled"),
+    [
+        (stages.pointwise, "affine keep", "sum", True),
+        (stages.pointwise, "affine keep add", "sum", True),
+        (stages.pointwise_backward, "affine keep affine keep", "x2_sum", True),
+        (stages.pointwise, "affine keep keep", "sum", False),
+    ],
+)
+def test_the_unrolled_path_is_taken(stage, steps, total, is_unrolled):
+    """Its order of sums shows it: a fifth row comes last, where the interpreter adds it third."""
+    shape = 1, 5, 48
+    operands, options = random_call(stage, [shape] * 2, Options(), "f", x=steps)
+    for name, array in operands.items():
+        operands[name] = np.full_like(array, name.endswith("scale") or array.dtype == bool)
+    rows = np.float32([2**30, -(2**30), 0, 0, 1])[:, None]
+    operands["dy" if "dy" in operands else "x"][:] = rows
+    np.testing.assert_array_equal(run_stage(stage, operands, [total], options)[total], is_unrolled)
