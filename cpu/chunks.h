@@ -1,8 +1,9 @@
-// Cutting a range into nearly equal pieces.
+// Cutting a range into nearly equal pieces, and sampling it.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 namespace jax_fused::cpu {
 
@@ -25,6 +26,19 @@ struct Chunks {
   void Halve() { size = RoundUp(CeilDiv(size, 2), unit); }
 
   int total, unit, size;
+};
+
+// Every index below `count`, in steps of the golden ratio, which spread any number of them evenly.
+class Scatter {
+ public:
+  explicit Scatter(int64_t count) : count_(count), stride_(0.618 * count) {
+    while (std::gcd(stride_, count_) != 1) ++stride_;
+  }
+
+  int64_t operator[](int64_t nth) const { return (count_ / 2 + nth * stride_) % count_; }
+
+ private:
+  int64_t count_, stride_;
 };
 
 }  // namespace jax_fused::cpu

@@ -168,7 +168,15 @@ struct Product {
   int64_t group_pitch = 0;  // From one j to the next, in B or C.
 };
 
-// Below, the mass of some values is the sum of their magnitudes, and their peak the largest.
+// Below, the mass of some values is the sum of their magnitudes, and their peak the largest. Their
+// width is log2 of their peak over the lowest bit that is set in any: 0 for signs, 7 for int8.
+
+// Products of values whose widths add up to more than this do not fit in one float32 sum.
+inline constexpr float kExactWidth = 24;
+
+struct Rectangle {
+  int top, bottom, left, right;  // The second of each pair is just outside.
+};
 
 // A plane of pixels and its Winograd tiles. Point p of tile t is at
 // `points + p * point_pitch + t * tile_pitch`, with tiles in row-major order.
@@ -202,6 +210,11 @@ struct WinogradWeights {
 struct TileMagnitudes {
   float window_masses[kWinogradTile * kWinogradTile];  // For each output, in row-major order.
   float mass, peak;
+  // A bit for each window: whether it is not flat, and whether a flat one holds zero padding.
+  uint16_t varied, padded_rows, padded_columns;
+};
+struct TileWidths {
+  float windows[kWinogradTile * kWinogradTile];  // That of each one's widest channel.
 };
 // Measuring takes this much scratch for each 2x2 square of pixels that a row of tiles reads.
 inline constexpr int kSquareFloats = 2 * kLineFloats;
@@ -211,6 +224,7 @@ struct WeightMagnitudes {
   float tap_peaks[kPlaneTaps][kWidestPanel];
   float peak[kWidestPanel], mass[kWidestPanel];
   int significant[kWidestPanel];
+  float width[kWidestPanel];  // That of the widest input's taps.
 };
 inline constexpr float kNegligibleWeight = 0x1p-14f;
 
@@ -236,6 +250,14 @@ struct Kernels {
 
   void (*measure_tiles)(const WinogradPlane&, float* scratch, TileMagnitudes*);
   void (*measure_weights)(const WinogradWeights&, int columns, WeightMagnitudes*);
+  // These two follow the two above. `image` is the part of the plane that is not zero padding.
+  void (*find_flat_windows)(const WinogradPlane&, const Rectangle& image, bool with_corners,
+                            TileMagnitudes*);
+  void (*measure_weight_widths)(const WinogradWeights&, int columns, WeightMagnitudes*);
+  // Stops at any width that is over `enough`.
+  void (*measure_window_widths)(const WinogradPlane&, float enough, TileWidths*);
+  void (*measure_channel_widths)(const float* values, const int* offsets, int pixels, int channels,
+                                 float* widths, int* nonzeros);
   // Sets a bit, in a word for each panel, unless `(value * scale)^2` is over its limit or that is
   // zero. Returns whether all the values are finite.
   bool (*mark_small)(const float* values, float scale, const float* limits, int count,

@@ -25,6 +25,11 @@ constexpr int kChunkOutputs = 512;
 constexpr int kTaskPieceInputs = 64, kStoredPieceFloats = 1024;
 constexpr int kMostTilesInTasks = 64;  // In a box that transforms its own weights.
 
+// Such a box is measured before its weights are. Half is enough beside ordinary 16-bit weights.
+float EnoughWidthInTasks(DType dtype) {
+  return dtype == DType::kF32 ? kExactWidth : kExactWidth / 2;
+}
+
 bool TransformsInTasks(const WinogradView& view) {
   const Gather& gather = view.planes;
   const int64_t weights =
@@ -118,9 +123,10 @@ class WinogradConvolution {
     };
     ParallelFor(context_, panels * pieces, 20.0 * depth_ * gather_.outputs, transform);
     for (int i = 0; i < panels; ++i) {
-      fills_.push_back(pieces_.FillOf(i, std::span(&magnitudes[i * pieces], pieces)));
+      needs_.push_back(pieces_.NeedsOfPanel(i, std::span(&magnitudes[i * pieces], pieces)));
     }
-    return 2 * std::ranges::count(fills_, kNoFillIsEnough) <= panels;
+    enough_width_ = std::ranges::max(needs_, {}, &Needs::width).width;
+    return 2 * std::ranges::count(needs_, kNoFillIsEnough, &Needs::fill) <= panels;
   }
 
   // A glance at the first weights, for a tap of zeros. A panel's fill shows one too, but only for
@@ -139,16 +145,51 @@ class WinogradConvolution {
     return false;
   }
 
-  // Lists the doubts of each plane of a box. Returns whether any of these outputs is trusted.
-  bool ListDoubts(const Box& box, std::span<const float> fills, const TileMagnitudes* tiles,
+  // What is known of the windows of a box: an entry for each tile of each plane that it reads.
+  struct Measures {
+    std::vector<TileMagnitudes> magnitudes;
+    std::vector<TileWidths> widths;  // Empty if no panel asks for any width.
+  };
+
+  // Stages and measures a box, and transforms it into `points`. `plane` and `squares` are scratch.
+  void TransformInputs(const InputPoints& inputs, const Box& box, float* plane, float* squares,
+                       float* points, int64_t point_pitch, Measures& measures) const {
+    const int plane_tiles = PlaneTiles(box.size);
+    const int tiles = box.size[0] * (box.size[1] + gather_.axes[0].taps - 1) * plane_tiles;
+    measures.magnitudes.assign(tiles, {});
+    measures.widths.assign(enough_width_ >= 0 ? tiles : 0, {});
+    const auto transform = [&](const WinogradPlane& staged, const Box& plane_box, int index) {
+      TileMagnitudes* const magnitudes = &measures.magnitudes[index * plane_tiles];
+      kernels_.measure_tiles(staged, squares, magnitudes);
+      kernels_.find_flat_windows(staged, view_.ImageIn(plane_box), view_.repeats_corners(),
+                                 magnitudes);
+      if (!measures.widths.empty()) {
+        kernels_.measure_window_widths(staged, enough_width_,
+                                       &measures.widths[index * plane_tiles]);
+      }
+      kernels_.winograd_input(staged);
+    };
+    inputs.ForEachStagedPlane(problem_.source, box, 0, gather_.inputs, plane, points, point_pitch,
+                              transform);
+  }
+
+  // Lists the doubts of each plane of a box. Returns whether any of these outputs may be trusted.
+  bool ListDoubts(const Box& box, std::span<const Needs> panels, const Measures& measures,
                   std::vector<Doubt>* doubts) const {
-    const auto [least, most] = std::ranges::minmax(fills);
+    Needs least = panels[0], most = panels[0];
+    for (const Needs& needs : panels) {
+      least = {std::min(least.fill, needs.fill), std::min(least.width, needs.width)};
+      most = {std::max(most.fill, needs.fill), std::max(most.width, needs.width)};
+    }
     const int depth_taps = gather_.axes[0].taps;
     int64_t untrusted = 0;
-    for (int n = 0; n < box.size[0]; ++n, tiles += (depth_taps - 1) * PlaneTiles(box.size)) {
-      for (int d = 0; d < box.size[1]; ++d, ++doubts, tiles += PlaneTiles(box.size)) {
-        FindDoubts(tiles, view_, box.size, most, *doubts);
-        for (const Doubt& doubt : *doubts) untrusted += doubt.fill < least;
+    for (int n = 0, tile = 0; n < box.size[0];
+         ++n, tile += (depth_taps - 1) * PlaneTiles(box.size)) {
+      for (int d = 0; d < box.size[1]; ++d, ++doubts, tile += PlaneTiles(box.size)) {
+        FindDoubts(&measures.magnitudes[tile],
+                   measures.widths.empty() ? nullptr : &measures.widths[tile], view_, box.size,
+                   most, *doubts);
+        for (const Doubt& doubt : *doubts) untrusted += doubt.Fails(least);
       }
     }
     return untrusted < Volume(box.size);
@@ -166,8 +207,7 @@ class WinogradConvolution {
     }
   }
 
-  // Returns the fill that the panel needs.
-  float MultiplyWhileTransforming(const Product& whole, int panel, int64_t a_pitch, int64_t c_pitch,
+  Needs MultiplyWhileTransforming(const Product& whole, int panel, int64_t a_pitch, int64_t c_pitch,
                                   float* weights) const {
     const int pieces = pieces_.count();
     const auto magnitudes = std::make_unique_for_overwrite<WeightMagnitudes[]>(pieces);
@@ -194,7 +234,7 @@ class WinogradConvolution {
         kernels_.multiply(product);
       }
     }
-    return pieces_.FillOf(panel, std::span(magnitudes.get(), pieces));
+    return pieces_.NeedsOfPanel(panel, std::span(magnitudes.get(), pieces));
   }
 
   void RunTasks(const InputPoints& inputs, Repair& repair, int64_t begin, int64_t end) {
@@ -215,7 +255,7 @@ class WinogradConvolution {
     float* const points = products + first_point;
     float *const measuring = scratch.buffers[2], *const repairing = scratch.buffers[3];
     std::vector<int> tile_offsets(Tiles(size)), pixels;
-    std::vector<TileMagnitudes> magnitudes;
+    Measures measures;
     std::vector<std::vector<Doubt>> doubts(size[0] * size[1]);
 
     for (int64_t index = begin; index < end; ++index) {
@@ -223,13 +263,7 @@ class WinogradConvolution {
       const int chunk = index % outputs_.count();
       const Box box = blocking_[block];
       const int plane_tiles = PlaneTiles(box.size);
-      magnitudes.assign(box.size[0] * (box.size[1] + gather_.axes[0].taps - 1) * plane_tiles, {});
-      inputs.ForEachStagedPlane(problem_.source, box, 0, gather_.inputs, plane, points, point_pitch,
-                                [&](const WinogradPlane& staged, int plane_index) {
-                                  kernels_.measure_tiles(staged, measuring,
-                                                         &magnitudes[plane_index * plane_tiles]);
-                                  kernels_.winograd_input(staged);
-                                });
+      TransformInputs(inputs, box, plane, measuring, points, point_pitch, measures);
       inputs.TileOffsets(box.size, tile_offsets.data());
       const Chunks parts(outputs_.Size(chunk), columns_, in_tasks_ ? columns_ : kChunkOutputs);
       for (int part = 0; part < parts.count(); ++part) {
@@ -254,12 +288,12 @@ class WinogradConvolution {
                                  .c = products,
                                  .c_pitch = pitch,
                                  .lookahead = &lookahead};
-        const float own_fill =
+        const Needs own_needs =
             in_tasks_ ? MultiplyWhileTransforming(product, panel, point_pitch, product_pitch, plane)
-                      : 0;
-        const std::span<const float> fills(in_tasks_ ? &own_fill : &fills_[panel],
+                      : Needs{};
+        const std::span<const Needs> needs(in_tasks_ ? &own_needs : &needs_[panel],
                                            CeilDiv(outputs, columns_));
-        const bool trusts_some = ListDoubts(box, fills, magnitudes.data(), doubts.data());
+        const bool trusts_some = ListDoubts(box, needs, measures, doubts.data());
         if (trusts_some && !in_tasks_) MultiplyByStored(product, panel, point_pitch, product_pitch);
         ForEachPlane(box, [&](const Box& plane_box, int64_t first_tile) {
           if (trusts_some) {
@@ -276,7 +310,7 @@ class WinogradConvolution {
                                       0,
                                       view_.window});
           }
-          repair.Apply({plane_box, output, outputs, plane, pitch, fills.data()},
+          repair.Apply({plane_box, output, outputs, plane, pitch, needs.data()},
                        doubts[first_tile / plane_tiles], repairing);
           epilogue_.Finish({block, plane_box, {}, 1, output, outputs, plane, pitch}, pixels);
         });
@@ -297,7 +331,9 @@ class WinogradConvolution {
   SharedScratch scratch_;
   Epilogue epilogue_;
   std::vector<int> depth_offsets_;
-  std::vector<float> fills_;  // What each panel of the stored weights needs of a window.
+  std::vector<Needs> needs_;  // Of each panel of the stored weights.
+  // Where the measuring of a window stops.
+  float enough_width_ = EnoughWidthInTasks(problem_.source.dtype);
   float *weights_ = nullptr, *repair_weights_;
 };
 

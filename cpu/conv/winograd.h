@@ -55,8 +55,8 @@ class InputPoints {
                 {1, size[0], size[1], PlaneTiles(size)}, offsets);
   }
 
-  // Stages each plane that a box reads, and calls `transform(plane, index)` to turn it into points.
-  // Planes are counted from the box's first sample. One of zero padding gets no call.
+  // Stages each plane that a box reads, and calls `transform(staged, box, index)` to turn it into
+  // points. Planes are counted from the box's first sample. One of zero padding gets no call.
   template <typename Transform>
   void ForEachStagedPlane(const Source& source, const Box& box, int channel, int channels,
                           float* patch, float* points, int64_t point_pitch,
@@ -85,7 +85,7 @@ class InputPoints {
         transform(
             WinogradPlane{patch, box.size[2], box.size[3], patch_.row_pitch(), patch_.pixel_pitch(),
                           channels, to, point_pitch, layout_.pixel_pitch, slabs, 0, view_.window},
-            index);
+            plane, index);
       }
     }
   }

@@ -1,7 +1,6 @@
 #include "cpu/conv/winograd_audit.h"
 
 #include <cmath>
-#include <numeric>
 #include <span>
 
 #include "cpu/conv/blocking.h"
@@ -35,6 +34,7 @@ class Audit {
         gather_(view.direct),
         squared_scales_(squared_scales),
         tiles_(gather_, kWinogradTile, 1, [](const Sizes&) { return false; }),
+        scatter_(tiles_.count()),
         share_(LeastShare(tiles_.count(), blocks_per_split)),
         inputs_(gather_.inputs, kLineFloats, kChunkInputs),
         outputs_(gather_.outputs, kernels_.panel, kChunkOutputs),
@@ -43,9 +43,6 @@ class Audit {
     for (Chunks* chunks : {&inputs_, &outputs_, &taps_}) {
       while (2 * tasks() <= context.threads && chunks->CanHalve()) chunks->Halve();
     }
-    // Steps of the golden ratio spread any number of samples evenly.
-    stride_ = 0.618 * tiles_.count();
-    while (std::gcd(stride_, tiles_.count()) != 1) ++stride_;
   }
 
   KernelRows Run() {
@@ -166,7 +163,7 @@ class Audit {
   // Adds the magnitudes of one tile's terms to the sums of every suspect.
   void AddSample(Task& task, int64_t sample, const Patch& x_patch, const ChannelLayout& dy_layout,
                  float* x, float* dy) const {
-    const Box box = tiles_[(tiles_.count() / 2 + sample * stride_) % tiles_.count()];
+    const Box box = tiles_[scatter_[sample]];
     const Patch dy_patch(gather_.Pointwise(), box.size, dy_layout);
     x_patch.Stage(kernels_, problem_.x, box, task.input, task.inputs, x);
     dy_patch.Stage(kernels_, problem_.dy, box, task.output, task.outputs, dy);
@@ -221,9 +218,9 @@ class Audit {
   const Gather& gather_;
   const float* const squared_scales_;
   const Blocking tiles_;
+  const Scatter scatter_;
   const float share_;
   Chunks inputs_, outputs_, taps_;
-  int64_t stride_;
   KernelRows doubtful_;
 };
 

@@ -15,6 +15,7 @@ constexpr float kLeastWeightPeak = 0x1p-40f, kMostWeightPeak = 0x1p30f;
 constexpr float kLeastWeightMass = 8;
 // A piece counts its significant weights by its own peak, which must be near the output's.
 constexpr float kLeastShareOfPeak = 1.0f / 32;
+constexpr float kNoWidthNeeded = -1;
 
 float FillNeededBy(const WinogradView& view, std::span<const WeightMagnitudes> pieces, int column) {
   const int depth_taps = view.planes.axes[0].taps;
@@ -47,16 +48,28 @@ float FillNeededBy(const WinogradView& view, std::span<const WeightMagnitudes> p
   return 4 * negligible > weights ? kNoFillIsEnough : negligible + kSpareFill;
 }
 
-}  // namespace
-
-float FillNeeded(const WinogradView& view, std::span<const WeightMagnitudes> pieces, int columns) {
-  float fill = 0;
-  for (int i = 0; i < columns; ++i) fill = std::max(fill, FillNeededBy(view, pieces, i));
-  return fill;
+float WidthNeededBy(std::span<const WeightMagnitudes> pieces, int column) {
+  float width = 0, mass = 0;
+  for (const WeightMagnitudes& piece : pieces) {
+    width = std::max(width, piece.width[column]);
+    mass += piece.mass[column];
+  }
+  return mass == 0 ? kNoWidthNeeded : kExactWidth - width;
 }
 
-void FindDoubts(const TileMagnitudes* tiles, const WinogradView& view, const Sizes& size,
-                float fill, std::vector<Doubt>& doubts) {
+}  // namespace
+
+Needs NeedsOf(const WinogradView& view, std::span<const WeightMagnitudes> pieces, int columns) {
+  Needs needs = {0, kNoWidthNeeded};
+  for (int i = 0; i < columns; ++i) {
+    needs.fill = std::max(needs.fill, FillNeededBy(view, pieces, i));
+    needs.width = std::max(needs.width, WidthNeededBy(pieces, i));
+  }
+  return needs;
+}
+
+void FindDoubts(const TileMagnitudes* tiles, const TileWidths* widths, const WinogradView& view,
+                const Sizes& size, const Needs& needs, std::vector<Doubt>& doubts) {
   constexpr int kWindows = kWinogradTile * kWinogradTile;
   const int depth_taps = view.planes.axes[0].taps;
   const float least_share = view.window == 3 ? kLeastShareOfTile : kLeastShareOfSmallTile;
@@ -71,20 +84,43 @@ void FindDoubts(const TileMagnitudes* tiles, const WinogradView& view, const Siz
         for (int i = 0; i < kWindows; ++i) masses[i] += deeper.window_masses[i];
         tile.mass += deeper.mass;
         tile.peak = std::max(tile.peak, deeper.peak);
+        tile.varied |= deeper.varied;
+        tile.padded_rows |= deeper.padded_rows;
+        tile.padded_columns |= deeper.padded_columns;
+      }
+      float window_widths[kWindows] = {};
+      int narrow_windows = 0;
+      if (needs.width >= 0) {
+        for (int tap = 0; tap < depth_taps; ++tap) {
+          const float* const own = widths[tap * plane_tiles].windows;
+          for (int i = 0; i < kWindows; ++i) window_widths[i] = std::max(window_widths[i], own[i]);
+        }
+        for (int i = 0; i < kWindows; ++i) narrow_windows += window_widths[i] <= needs.width;
+        ++widths;
       }
       const float least_mass = least_share * tile.mass;  // A NaN fails every comparison.
       const bool in_range = tile.peak >= kLeastPeak && tile.peak <= kMostPeak;
       // This shortcut asks for a little more than the rule, so that rounding cannot overrule it.
-      const float ample = std::max(least_mass, (fill + 1) * tile.peak);
+      const float ample = std::max(least_mass, (needs.fill + 1) * tile.peak);
       int ample_windows = 0;
       for (int i = 0; i < kWindows; ++i) ample_windows += masses[i] >= ample;
-      if (in_range && ample_windows == kWindows) continue;
+      const bool all_varied = tile.varied == (1 << kWindows) - 1;
+      if (in_range && ample_windows == kWindows && !narrow_windows && all_varied) continue;
 
       for (int row = top; row < std::min(top + kWinogradTile, size[2]); ++row) {
         for (int column = left; column < std::min(left + kWinogradTile, size[3]); ++column) {
-          const float mass = masses[(row - top) * kWinogradTile + column - left];
-          const float own_fill = in_range && mass >= least_mass ? mass / tile.peak : 0;
-          if (own_fill < fill) doubts.push_back({row, column, own_fill, mass == 0});
+          const int place = (row - top) * kWinogradTile + column - left;
+          const float mass = masses[place];
+          const bool flat = !(tile.varied >> place & 1);
+          const Doubt doubt = {
+              .row = row,
+              .column = column,
+              .fill = in_range && mass >= least_mass && !flat ? mass / tile.peak : 0,
+              .width = window_widths[place],
+              .blank = mass == 0,
+              .flat_across = flat && !(tile.padded_columns >> place & 1),
+              .flat_down = flat && !(tile.padded_rows >> place & 1)};
+          if (doubt.Fails(needs)) doubts.push_back(doubt);
         }
       }
     }

@@ -7,6 +7,7 @@
 #include "cpu/conv/splits.h"
 #include "cpu/conv/winograd.h"
 #include "cpu/conv/winograd_audit.h"
+#include "cpu/conv/winograd_exact_rows.h"
 
 namespace jax_fused::cpu {
 namespace {
@@ -108,7 +109,7 @@ class WinogradKernelGradient {
     for (int64_t block = begin; block < end; ++block) {
       const Box box = blocking_[block];
       x_points.ForEachStagedPlane(problem_.x, box, input, inputs, plane, x, x_pitch,
-                                  [&](WinogradPlane staged, int) {
+                                  [&](WinogradPlane staged, const Box&, int) {
                                     staged.least_peak = kLeastInputPeak;
                                     kernels_.winograd_input(staged);
                                   });
@@ -209,7 +210,11 @@ class WinogradKernelGradient {
 }  // namespace
 
 void KernelGradientWinograd(const Context& context, const KernelGradient& problem) {
-  const KernelRows doubtful = WinogradKernelGradient(context, problem).Run();
+  const WinogradView view = *WinogradView::Of(problem.gather);
+  const ExactRows exact(context.kernels, problem, view);
+  if (exact.all()) return KernelGradientDirect(context, problem);
+  KernelRows doubtful = WinogradKernelGradient(context, problem).Run();
+  exact.AddTo(doubtful);
   if (!doubtful.empty()) KernelRowsDirect(context, problem, doubtful);
 }
 

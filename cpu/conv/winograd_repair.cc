@@ -41,34 +41,53 @@ const Repair::Panel& Repair::Packed(int variant, int output) {
 }
 
 void Repair::Apply(const Plane& plane, std::span<const Doubt> doubts, float* scratch) {
+  if (doubts.empty()) return;
   float *const patch = scratch, *const sums = scratch + patch_.floats();
   bool staged = false;
   std::vector<int> row_offsets;
-  std::vector<float*> targets;
+  std::vector<std::pair<float*, int>> targets;  // Each with its row of the sums.
+  const int width = plane.box.size[3];
+  // The last flat window in each row of the plane, and in each column. Doubts are in the order of
+  // their tiles, so that is the neighbour if any is.
+  struct Flat {
+    int place = -2, sums_row = 0;
+  };
+  std::vector<Flat> in_row, in_column;
   for (int first = 0; first < plane.outputs; first += columns_) {
     const int outputs = std::min(columns_, plane.outputs - first);
-    const float fill = plane.fills[first / columns_];
+    const Needs& needs = plane.needs[first / columns_];
     row_offsets.clear();
     targets.clear();
+    in_row.assign(plane.box.size[2], {});
+    in_column.assign(width, {});
     for (const Doubt& doubt : doubts) {
-      if (doubt.fill >= fill) continue;
-      float* const target = plane.values +
-                            int64_t{doubt.row * plane.box.size[3] + doubt.column} * plane.pitch +
-                            first;
+      if (!doubt.Fails(needs)) continue;
+      float* const target =
+          plane.values + int64_t{doubt.row * width + doubt.column} * plane.pitch + first;
       // Weights that no fill suits may be infinite, and turn zeros into NaN.
-      if (doubt.blank && fill != kNoFillIsEnough) {
+      if (doubt.blank && needs.fill != kNoFillIsEnough) {
         std::fill_n(target, RoundUp(outputs, kernels_.lanes), 0.0f);
+        continue;
+      }
+      Flat &left = in_row[doubt.row], &above = in_column[doubt.column];
+      int sums_row = row_offsets.size();
+      if (doubt.flat_across && left.place == doubt.column - 1) {
+        sums_row = left.sums_row;
+      } else if (doubt.flat_down && above.place == doubt.row - 1) {
+        sums_row = above.sums_row;
       } else {
         row_offsets.push_back(patch_.PositionOffset(doubt.row, doubt.column));
-        targets.push_back(target);
       }
+      if (doubt.flat_across) left = {doubt.column, sums_row};
+      if (doubt.flat_down) above = {doubt.row, sums_row};
+      targets.emplace_back(target, sums_row);
     }
     if (targets.empty()) continue;
     if (!std::exchange(staged, true)) {
       patch_.Stage(kernels_, problem_.source, plane.box, 0, problem_.gather.inputs, patch);
     }
     const Panel& panel = Packed(view_.VariantOf(plane.box), plane.output + first);
-    kernels_.multiply({.rows = static_cast<int>(targets.size()),
+    kernels_.multiply({.rows = static_cast<int>(row_offsets.size()),
                        .columns = outputs,
                        .depth = depth_,
                        .depth_block = DepthBlock(kernels_),
@@ -80,8 +99,8 @@ void Repair::Apply(const Plane& plane, std::span<const Doubt> doubts, float* scr
                        .c = sums,
                        .c_pitch = columns_,
                        .stream_b = true});
-    for (size_t row = 0; row < targets.size(); ++row) {
-      std::copy_n(sums + row * columns_, RoundUp(outputs, kernels_.lanes), targets[row]);
+    for (const auto& [target, row] : targets) {
+      std::copy_n(sums + int64_t{row} * columns_, RoundUp(outputs, kernels_.lanes), target);
     }
   }
 }

@@ -2,6 +2,7 @@
 //
 // The plane's sources are staged again, and each panel of outputs multiplies only the pixels that
 // it doubts. A panel's plain weights are packed when first needed, so dense data never pays for it.
+// A flat region is multiplied once, and copied.
 #pragma once
 
 #include <mutex>
@@ -30,7 +31,7 @@ class Repair {
     int output, outputs;
     float* values;
     int pitch;
-    const float* fills;  // What each of their panels needs.
+    const Needs* needs;  // Of each of their panels.
   };
   void Apply(const Plane& plane, std::span<const Doubt> doubts, float* scratch);
 

@@ -32,6 +32,19 @@ Axis OnHalves(const Axis& axis) {
   return half;
 }
 
+// The places of a staged plane, from the first to the one after the last, that hold the source.
+std::pair<int, int> PlacesInside(const Axis& axis, int first, int size, int residue) {
+  const int places = size + axis.taps - 1;
+  if (axis.padding_mode != PaddingMode::kZeros) return {0, places};
+  const int64_t source = int64_t{first + axis.lowest_shift()} * axis.source_lattice +
+                         residue * axis.skew + axis.origin;
+  const auto places_below = [&](int64_t limit) {
+    return static_cast<int>(
+        std::clamp<int64_t>(CeilDiv(limit - source, axis.source_lattice), 0, places));
+  };
+  return {places_below(0), places_below(axis.source)};
+}
+
 }  // namespace
 
 std::optional<WinogradView> WinogradView::Of(const Gather& gather) {
@@ -81,6 +94,15 @@ int WinogradView::KernelTap(int variant, int depth_tap, int plane_tap) const {
 
 int WinogradView::DepthTapOf(int kernel_tap) const {
   return window == 3 ? kernel_tap / kPlaneTaps : 2 * (kernel_tap / 4 % 2) + kernel_tap % 2;
+}
+
+Rectangle WinogradView::ImageIn(const Box& plane) const {
+  const auto inside = [&](int i) {
+    return PlacesInside(planes.axes[i - 1], plane.first[i], plane.size[i], plane.residue[i]);
+  };
+  const auto [top, bottom] = inside(2);
+  const auto [left, right] = inside(3);
+  return {top, bottom, left, right};
 }
 
 }  // namespace jax_fused::cpu

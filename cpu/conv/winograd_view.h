@@ -39,6 +39,13 @@ struct WinogradView {
   int KernelTap(int variant, int depth_tap, int plane_tap) const;
   int DepthTapOf(int kernel_tap) const;
 
+  // The pixels of a staged plane that are not zero padding.
+  Rectangle ImageIn(const Box& plane) const;
+  // Whether several outputs of a sample hold the padding of one corner, and use the same taps.
+  bool repeats_corners() const {
+    return window == 3 && (planes.lattices() > 1 || planes.axes[0].target > 1);
+  }
+
   Gather planes;  // What is staged, transformed and cut into boxes.
   Gather direct;  // What direct products take, for the same boxes.
   int window;     // Along the height and the width of a plane.

@@ -1,8 +1,12 @@
 #include "cpu/conv/winograd_weights.h"
 
-#include "cpu/conv/winograd_doubts.h"
-
 namespace jax_fused::cpu {
+namespace {
+
+// Enough to show that bfloat16 weights are wide. Too small a width only costs plain products.
+constexpr int kRowsForWidths = 128;
+
+}  // namespace
 
 WeightPieces::WeightPieces(const Kernels& kernels, const WinogradView& view, const Weights& weights,
                            int piece_floats)
@@ -36,6 +40,11 @@ void WeightPieces::Transform(int panel, int piece, float* taps, float* points, i
   }
   const WinogradWeights copied = {taps, pitch(), points, point_pitch, Rows(piece) * columns_};
   kernels_.measure_weights(copied, columns_, &magnitudes);
+  if (FirstRow(piece) < kRowsForWidths) {
+    kernels_.measure_weight_widths(copied, columns_, &magnitudes);
+  } else {
+    std::ranges::fill(magnitudes.width, 0.0f);
+  }
   kernels_.winograd_weights(copied);
 }
 
@@ -46,8 +55,8 @@ void WeightPieces::Prefetch(int panel, int piece, int nth) const {
   weights_.Prefetch(PartOf(panel, piece, tap / window * 3 + tap % window), nth % shares, shares);
 }
 
-float WeightPieces::FillOf(int panel, std::span<const WeightMagnitudes> magnitudes) const {
-  return FillNeeded(view_, magnitudes, PartOf(panel, 0, 0).outputs);
+Needs WeightPieces::NeedsOfPanel(int panel, std::span<const WeightMagnitudes> magnitudes) const {
+  return NeedsOf(view_, magnitudes, PartOf(panel, 0, 0).outputs);
 }
 
 }  // namespace jax_fused::cpu

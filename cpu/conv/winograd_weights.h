@@ -6,7 +6,7 @@
 #include <span>
 
 #include "cpu/conv/problems.h"
-#include "cpu/conv/winograd_view.h"
+#include "cpu/conv/winograd_doubts.h"
 
 namespace jax_fused::cpu {
 
@@ -34,7 +34,7 @@ class WeightPieces {
                  WeightMagnitudes& magnitudes) const;
   // Fetches a share of a piece: that which goes with the nth point in use.
   void Prefetch(int panel, int piece, int nth) const;
-  float FillOf(int panel, std::span<const WeightMagnitudes> magnitudes) const;
+  Needs NeedsOfPanel(int panel, std::span<const WeightMagnitudes> magnitudes) const;
 
  private:
   int variant_panels() const { return CeilDiv(gather_.outputs, columns_); }

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with JAX_FUSED_ISA as the name of its table.
 #include "cpu/kernels.h"
 
+#include "cpu/simd/flatness.h"
 #include "cpu/simd/magnitudes.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/norm.h"
@@ -8,6 +9,7 @@
 #include "cpu/simd/pointwise.h"
 #include "cpu/simd/pool.h"
 #include "cpu/simd/staging.h"
+#include "cpu/simd/widths.h"
 #include "cpu/simd/winograd.h"
 
 #define JAX_FUSED_QUOTE(name) #name
@@ -32,6 +34,10 @@ extern constinit const Kernels JAX_FUSED_ISA = {
     .winograd_weights_adjoint = WinogradWeightsAdjoint,
     .measure_tiles = MeasureTiles,
     .measure_weights = MeasureWeights,
+    .find_flat_windows = FindFlatWindows,
+    .measure_weight_widths = MeasureWeightWidths,
+    .measure_window_widths = MeasureWindowWidths,
+    .measure_channel_widths = MeasureChannelWidths,
     .mark_small = MarkSmall,
     .moments = BlockMoments,
     .normalise = Normalise,

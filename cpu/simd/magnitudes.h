@@ -128,6 +128,7 @@ inline void MeasureSquares(const WinogradPlane& plane, int top, int count, Squar
         tiles->mass += row_masses[i];
       }
       tiles->peak = LargestLane(peaks);
+      tiles->varied = 0xffff;  // Until found flat.
     }
   }
 }

@@ -12,8 +12,7 @@
 namespace jax_fused::cpu {
 namespace {
 
-// B'. Differences come first, so a constant image reaches one point alone, and every output of it
-// has the same bits.
+// B'. Differences come first, so an image's offset reaches one point alone.
 inline Strip<6> InputLine(const Strip<6>& line) {
   const auto& x = line.row;
   const Vec outer_even = x[4] - x[2], outer_odd = x[3] - x[1];
