@@ -26,6 +26,8 @@ void* AddressOf(uintptr_t page) { return reinterpret_cast<void*>(page * kHugePag
 // page that holds the edge of one is never untouched.
 bool IsUntouched(uintptr_t page) {
   std::array<unsigned char, kHugePageBytes / kLeastPageBytes> residence = {};
+  // Most are in use throughout, and one small page is much quicker to ask about.
+  if (mincore(AddressOf(page), 1, residence.data()) != 0 || residence[0] & 1) return false;
   if (mincore(AddressOf(page), kHugePageBytes, residence.data()) != 0) return false;
   unsigned char any = 0;
   for (const unsigned char each : residence) any |= each;
