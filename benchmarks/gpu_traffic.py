@@ -105,7 +105,7 @@ def _untouched(array: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _xla_stage(instruction: hlo.Instruction) -> str:
-    if "cudnn" in instruction.target:
+    if instruction.convolves:
         return "cuDNN"
     if "cublas" in instruction.target or "gemm" in instruction.name:
         return "matrix products"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:,|$)(.*)")
+_HEADER = re.compile(r"^(?:ENTRY )?(%\S+) \(.*\{$", re.MULTILINE)
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _ATTRIBUTE = re.compile(
     r'(\w+) = (?:"(.*?)"|(-?\d+) : i64|dense<\[?(.*?)\]?> : tensor<(\d+)x(i64|f32)>)'
@@ -25,6 +26,7 @@ class Instruction:
     operands: tuple[jax.ShapeDtypeStruct, ...]
     results: tuple[jax.ShapeDtypeStruct, ...]
     details: str
+    convolves: bool = False  # Through cuDNN's custom call or, in newer releases, in a fusion.
 
     @property
     def target(self) -> str:
@@ -48,6 +50,8 @@ def instructions(text: str) -> list[Instruction]:
     """Those that do work, in a program whose only loops are on tiny arrays, such as random keys."""
     entry = text[text.index("\nENTRY ") :].partition("\n}")[0].splitlines()[2:]
     types: dict[str, tuple[jax.ShapeDtypeStruct, ...]] = {}
+    bodies = (body.strip() for body in text.split("\n}"))
+    convolving = {_HEADER.findall(body)[-1] for body in bodies if " convolution(" in body}
     found = []
     for line in entry:
         parts = _INSTRUCTION.fullmatch(line)
@@ -57,7 +61,9 @@ def instructions(text: str) -> list[Instruction]:
         types[name] = arrays(results)
         if opcode not in _FREE:
             inputs = (array for each in re.findall(r"%[^\s,]+", operands) for array in types[each])
-            found.append(Instruction(name, opcode, tuple(inputs), types[name], details))
+            called = re.findall(r"calls=(%[^\s,]+)", details)
+            convolves = "__cudnn$conv" in details or not convolving.isdisjoint(called)
+            found.append(Instruction(name, opcode, tuple(inputs), types[name], details, convolves))
     return found
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fused as jf
+from benchmarks import hlo
 from jax_fused._tuning import mode
 from jax_fused._tuning.programs import Programs
 from jax_fused._tuning.target import Target
@@ -25,11 +26,11 @@ def test_a_contests_programs_compile(gpu, rank):
     programs.compile_maker()
 
     plain, shared = programs._plain.as_text(), programs._shared["native"][0].as_text()
-    in_cudnn = re.findall(r'%(\S+) = .*custom_call_target="__cudnn\$conv', plain)
+    in_cudnn = [each.name[1:] for each in hlo.instructions(plain) if each.convolves]
     assert len(in_cudnn) == 3 and {*in_cudnn} <= programs.convolutions("xla")
     # Were either merged into its caller, its work would be timed with every route.
     assert shared.count(" conditional(") == 2
-    assert len(re.findall(r'custom_call_target="__cudnn\$conv', shared)) == 3
+    assert len(re.findall(r'custom_call_target="__cudnn\$conv| convolution\(', shared)) == 3
     (taken,), _ = programs._plain.input_formats
     made = programs._maker.output_formats
     layouts = [{n: f.layout for n, f in each.items()} for each in (taken, made[0] | made[1])]

@@ -21,7 +21,7 @@ def lowered(name, dtype, wrap, gpu):
 
 def bytes_moved(program):
     instructions = hlo.instructions(program.compile().as_text())
-    assert any("cudnn" in each.target for each in instructions)
+    assert any(each.convolves for each in instructions)
     assert not any("jax_fused" in each.target for each in instructions)
     return sum(hlo.size_in_bytes(*each.operands, *each.results) for each in instructions)
 
