@@ -38,8 +38,12 @@ def _norm(y, axes):
     return (y - y.mean(axes, keepdims=True)) * lax.rsqrt(y.var(axes, keepdims=True) + 1e-5)
 
 
-def classifier(seed):
-    """16 bits, large areas, data with an offset, and a real loss after global pooling."""
+def classifier(seed, always_casts_once=False):
+    """16 bits, large areas, data with an offset, and a real loss after global pooling.
+
+    A norm before the last casts its input twice, as Flax's does. See "What can differ" in
+    docs/fuse.md for one that does not.
+    """
     pick, rng = random.Random(seed).choice, np.random.default_rng(seed)
     dtype, depth, size = pick((jnp.bfloat16, jnp.float16)), pick((1, 1, 2)), pick((48, 64, 96))
     activation, window = pick((jax.nn.relu, jax.nn.relu, jax.nn.leaky_relu)), pick((1, 3))
@@ -51,12 +55,20 @@ def classifier(seed):
     labels = np.eye(5, dtype="f")[rng.integers(5, size=6)] * size**2
 
     def gradient(wrap, kernels, x):
-        def layer(kernel, x):
-            y = _norm(conv(x.astype(kernel.dtype), kernel).astype(F32), (0, 1, 2)) * scale
-            return activation(y.astype(kernel.dtype) if is_rounded else y)
+        def cast(y):
+            """The reference keeps float32, with the values that 16 bits would give."""
+            rounded = lax.reduce_precision(y, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+            return y + lax.stop_gradient(rounded - y) if kernels.dtype == F32 else y.astype(dtype)
+
+        def layer(index, kernel, x):
+            y = cast(conv(cast(x), kernel))
+            wide = y.astype(F32)
+            again = wide if always_casts_once or index == depth - 1 else y.astype(F32)
+            y = (again - wide.mean((0, 1, 2))) * lax.rsqrt(wide.var((0, 1, 2)) + 1e-5) * scale
+            return activation(cast(y) if is_rounded else y)
 
         def loss(kernels):
-            y = _through(seed, [functools.partial(layer, kernel) for kernel in kernels], x)
+            y = _through(seed, [functools.partial(layer, *each) for each in enumerate(kernels)], x)
             return -(jax.nn.log_softmax(y.astype(F32).mean((1, 2)) @ dense) * labels).mean()
 
         return jax.grad(wrap(loss))(kernels)
