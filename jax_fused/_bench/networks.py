@@ -72,6 +72,12 @@ def bottleneck(
     return ops.unit(y, Recipe(4 * width), x, projection)
 
 
+def miniature(ops: Operations[Tensor], x: Tensor) -> Tensor:
+    """A few layers, with any number of spatial axes. It is for trying a command."""
+    x = ops.max_pool(ops.unit(x, Recipe(16, 3)), 2, 2, 0)
+    return ops.classify(ops.unit(ops.unit(x, Recipe(16)), Recipe(16, 3), x), 10)
+
+
 # Expansion, channels, blocks, and the first block's stride.
 _MOBILENET_STAGES = (
     (1, 16, 1, 1),

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jax_fused import _info, _native
-from jax_fused._bench import cases
+from jax_fused._bench import cases, networks
 from jax_fused._report import sections
 from jax_fused._report.privacy import anonymous
 from jax_fused._report.sections import Findings, Section
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="keep what the output already has, and add the rest")
     add("--sections", nargs="+", choices=_SECTIONS, default=list(_SHARES), metavar="NAME",
         help=f"of {', '.join(_SECTIONS)} (default: {' '.join(_SHARES)})")  # fmt: skip
-    add("--small", action="store_true", help="shrink the networks' inputs, to try the report")
+    add("--small", action="store_true", help="use tiny networks, to try the report")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -91,11 +91,11 @@ def _section(name: str, target: Target, is_small: bool) -> Section:
     if name == "check":
         return sections.check
     workload = cases.GPU_NETWORKS[name]
-    if target.platform == "cpu" and not is_small:
+    if is_small:
+        workload = workload.replace(forward=networks.miniature).resized(2, 8)
+    elif target.platform == "cpu":
         usual = cases.NETWORKS[name.partition("-")[0]]
         workload = workload.replace(input_shape=usual.input_shape, dtype=usual.dtype)
-    if is_small:
-        workload = workload.resized(2, 8 if len(workload.input_shape) == 5 else 64)
     return sections.Network(workload)
 
 
