@@ -48,7 +48,8 @@ def test_a_crash_drops_that_family_and_is_remembered(children_with, monkeypatch)
         with pytest.warns(RuntimeWarning, match="convolution kernels ended with status -11"):
             assert kernels() == {"moments", "pointwise", "pointwise_backward"}
         forget()
-    families = ["norm pool convolution", "norm", "pool", "convolution"]
+    # After a crash, what is left of each of the two layers is tried in a child as well.
+    families = ["norm pool convolution", "norm", "pool", "convolution", "norm", "norm"]
     assert started() == [f"{each} false" for each in families]
 
 
