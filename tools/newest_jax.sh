@@ -67,8 +67,7 @@ on "$newest" -m pytest "$@" --most-cases=1 --without="$broken" --left-out="$left
 
 for client in $broken; do
   for release in "${releases[@]:1}"; do
-    still_tools/check_extras.sh "$python" "$venv"/wheel/*.whl "$newest"
-broken=$(on "$release" -m tests.clients "$client")
+    still_broken=$(on "$release" -m tests.clients "$client")
     if [[ -z $still_broken ]]; then
       echo "Testing $client on jax $release, the newest on which it can be imported."
       on "$release" -m pytest "$@" --most-cases=1 "@$left_out/$client"
